@@ -1,0 +1,1 @@
+"""The parts of eval.py: cases, the worker process, timing, reports and the rule checks."""
