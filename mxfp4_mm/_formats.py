@@ -1,0 +1,146 @@
+"""MXFP4 values and the two shuffled weight layouts, in plain torch on any device.
+
+docs/numerics.md states the rules. Nothing here copies from the host or waits for the device.
+"""
+
+import torch
+from torch import Tensor
+
+BLOCK = 32  # values that share one scale
+NAN_SCALE = 255
+TILE_N, TILE_K = 16, 64  # the shuffled layouts need n and k to be multiples of these
+CODE_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
+SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
+
+_VALUE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_FP32_INFINITY = 0x7F800000
+
+
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Quantise x [..., k] to uint8 codes [..., k/2] and uint8 scales [..., k/32], unshuffled.
+
+    A block that holds NaN, Inf or a magnitude from 1.75 * 2^127 up gets the NaN scale and
+    zero codes.
+    """
+    require_dtype("x", x, _VALUE_DTYPES)
+    if x.ndim == 0 or x.shape[-1] % BLOCK:
+        raise ValueError(f"x has shape {list(x.shape)}; its last size must be a multiple of 32")
+    blocks = x.detach().unflatten(-1, (x.shape[-1] // BLOCK, BLOCK))
+    magnitude = blocks.float().abs()
+
+    largest_bits = magnitude.view(torch.int32).amax(-1, keepdim=True).clamp_(max=_FP32_INFINITY)
+    exponent = (largest_bits + 0x200000) >> 23  # the carry rounds up from 1.75 * 2^e
+    is_nan = exponent == 255
+    scales = (exponent - 2).clamp_(min=0).masked_fill_(is_nan, NAN_SCALE)
+    magnitude *= ((254 - scales) << 23).view(torch.float32)
+
+    # The grid's step is 1/2 up to 2, 1 up to 4, then 2. Each range starts on an even code, so
+    # rounding half to even within it gives the even code, and the least of the three applies.
+    index = (magnitude * 2).round_().clamp_(max=7)
+    index.clamp_(max=magnitude.round().add_(2))
+    index.clamp_(max=magnitude.mul_(0.5).round_().add_(4))
+    nibbles = index.add_(blocks.signbit(), alpha=8).masked_fill_(is_nan, 0).to(torch.uint8)
+    codes = nibbles[..., 0::2] | (nibbles[..., 1::2] << 4)
+    return codes.flatten(-2).contiguous(), scales.squeeze(-1).to(torch.uint8).contiguous()
+
+
+def dequantize(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """Return the values [..., k] of unshuffled codes [..., k/2] and scales [..., k/32].
+
+    bfloat16 holds all that `quantize` can produce exactly; float64 holds any input exactly.
+    """
+    require_matching(codes, scales)
+    if dtype not in (*_VALUE_DTYPES, torch.float64):
+        raise TypeError(f"dtype is {dtype}; it must be bfloat16, float16, float32 or float64")
+    packed = codes.view(torch.uint8).to(torch.int16)
+    nibbles = torch.stack((packed, packed >> 4), dim=-1)
+    # With its sign at bit 15 and the rest at bits 11:9, a code is its value / 2^14 in float16.
+    halves = (((nibbles & 8) << 12) | ((nibbles & 7) << 9)).view(torch.float16) * 2**14
+    values = halves.reshape(*scales.shape, BLOCK).to(torch.promote_types(dtype, torch.float32))
+
+    exponent = scales.view(torch.uint8).to(torch.int32).unsqueeze(-1)
+    factors = (exponent << 23).clamp_(min=1 << 22).view(torch.float32)  # 2^-127 is subnormal
+    values *= factors.masked_fill_(exponent == NAN_SCALE, torch.nan)
+    return values.flatten(-2).to(dtype)
+
+
+def shuffle_weight(codes: Tensor) -> Tensor:
+    """Reorder codes [n, k/2] into tiles of 16 rows by 16 bytes, keeping shape and dtype."""
+    _require_weight_shape("codes", codes, CODE_DTYPES, values_per_item=2)
+    n, row_bytes = codes.shape
+    tiles = codes.view(torch.uint8).reshape(n // 16, 16, row_bytes // 16, 16)
+    return tiles.transpose(1, 2).reshape(n, row_bytes).view(codes.dtype)
+
+
+def unshuffle_weight(b_shuffle: Tensor) -> Tensor:
+    """Undo `shuffle_weight`, giving uint8."""
+    n, row_bytes = b_shuffle.shape
+    tiles = b_shuffle.view(torch.uint8).reshape(n // 16, row_bytes // 16, 16, 16)
+    return tiles.transpose(1, 2).reshape(n, row_bytes)
+
+
+def shuffle_scales(scales: Tensor) -> Tensor:
+    """Reorder scales [n, k/32] into tiles of 32 rows by 8 blocks, keeping the dtype.
+
+    Rows are padded to a multiple of 256 and columns to a multiple of 8, with the NaN scale.
+    """
+    _require_weight_shape("scales", scales, SCALE_DTYPES, values_per_item=BLOCK)
+    n, blocks = scales.shape
+    rows, columns = shuffled_scales_shape(n, blocks * BLOCK)
+    padded = torch.full((rows, columns), NAN_SCALE, dtype=torch.uint8, device=scales.device)
+    padded[:n, :blocks] = scales.view(torch.uint8)
+    tiles = padded.view(rows // 32, 2, 16, columns // 8, 2, 4)
+    return tiles.permute(0, 3, 5, 2, 4, 1).reshape(rows, columns).view(scales.dtype)
+
+
+def unshuffle_scales(b_scale_sh: Tensor, n: int, k: int) -> Tensor:
+    """Undo `shuffle_scales` for an [n, k] weight, giving uint8 without the padding."""
+    rows, columns = b_scale_sh.shape
+    tiles = b_scale_sh.view(torch.uint8).reshape(rows // 32, columns // 8, 4, 16, 2, 2)
+    return tiles.permute(0, 5, 3, 1, 4, 2).reshape(rows, columns)[:n, : k // BLOCK]
+
+
+def shuffled_scales_shape(n: int, k: int) -> tuple[int, int]:
+    """Return the padded shape of an [n, k] weight's shuffled scales."""
+    return (n + 255) // 256 * 256, (k + 255) // 256 * 8
+
+
+def pack_weights(w: Tensor) -> tuple[Tensor, Tensor]:
+    """Quantise and shuffle a weight [n, k] into the uint8 pair that `gemm` takes."""
+    _require_weight_shape("w", w, _VALUE_DTYPES, values_per_item=1)
+    codes, scales = quantize(w)
+    return shuffle_weight(codes), shuffle_scales(scales)
+
+
+def require_dtype(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
+    """Raise TypeError unless the argument is a tensor of one of these dtypes."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a torch.Tensor")
+    if tensor.dtype not in dtypes:
+        allowed = " or ".join(map(str, dtypes))
+        raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {allowed}")
+
+
+def require_matching(codes: Tensor, scales: Tensor) -> None:
+    """Raise unless these are the unshuffled codes and scales of one tensor."""
+    require_dtype("codes", codes, CODE_DTYPES)
+    require_dtype("scales", scales, SCALE_DTYPES)
+    if scales.ndim == 0 or codes.shape != (*scales.shape[:-1], scales.shape[-1] * BLOCK // 2):
+        raise ValueError(
+            f"codes has shape {list(codes.shape)} and scales {list(scales.shape)}; "
+            "they must be [..., k/2] and [..., k/32], both unshuffled"
+        )
+    if scales.device != codes.device:
+        raise ValueError(f"scales is on {scales.device}; it must be on {codes.device}, as codes is")
+
+
+def _require_weight_shape(
+    name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], values_per_item: int
+) -> None:
+    require_dtype(name, tensor, dtypes)
+    if tensor.ndim != 2 or tensor.shape[0] % TILE_N or tensor.shape[1] * values_per_item % TILE_K:
+        columns = "k" if values_per_item == 1 else f"k/{values_per_item}"
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}; it must be [n, {columns}] "
+            f"with n a multiple of {TILE_N} and k a multiple of {TILE_K}"
+        )
