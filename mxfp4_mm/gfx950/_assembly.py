@@ -1,0 +1,156 @@
+"""Reads the assembly text that Triton and clang print: kernels, their instructions and data."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import os
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+_ENCODING = re.compile(r"_(e32|e64|sdwa|dpp)$")
+_LABEL = re.compile(r"([\w.$]+):")
+_FILE = re.compile(r'^\s*\.file\s+(\d+)\s+"([^"]*)"(?:\s+"([^"]*)")?', re.MULTILINE)
+_TOKEN = re.compile(r"(?:[^\s,&\[(]|\[[^\]]*\]|\([^)]*\))+")
+_MODIFIER = re.compile(r"(\w+):(.+)|(vmcnt|lgkmcnt|expcnt)\((\w+)\)")
+_FLAGS = frozenset(
+    {"offen", "idxen", "lds", "sc0", "sc1", "nt", "glc", "gds", "clamp"}
+    | {"row_mirror", "row_half_mirror"}
+)
+_DATA_WIDTHS = {".byte": 1, ".short": 2, ".long": 4, ".quad": 8}
+
+
+@dataclass(eq=False, slots=True)
+class Instruction:
+    text: str
+    opcode: str
+    operands: list[str]
+    modifiers: dict[str, str]
+    location: tuple[str, int] | None
+
+    def number(self, modifier: str, default: int = 0) -> int:
+        return int(self.modifiers[modifier], 0) if modifier in self.modifiers else default
+
+    def bits(self, modifier: str, default: int = 0) -> list[int]:
+        """A list such as `op_sel:[0,1]`, padded to four items."""
+        given = [int(bit) for bit in re.findall(r"\d", self.modifiers.get(modifier, ""))]
+        return given + [default] * (4 - len(given))
+
+    @property
+    def source(self) -> str | None:
+        if self.location is None:
+            return None
+        path, line = self.location
+        return f"{os.path.basename(path)}:{line}: {linecache.getline(path, line).strip()}"
+
+    def __str__(self) -> str:
+        return f"`{self.text}`" + (f" ({self.source})" if self.location else "")
+
+
+class Argument(NamedTuple):
+    offset: int
+    size: int
+    kind: str
+
+
+@dataclass(eq=False)
+class Kernel:
+    symbol: str
+    module: str = field(repr=False)
+    """The text of the whole file, which may hold other kernels too."""
+    metadata: dict[str, int]
+    arguments: list[Argument]
+
+    @cached_property
+    def name(self) -> str:
+        if not self.symbol.startswith("_Z"):
+            return self.symbol
+        signature = torch._C._demangle(self.symbol).replace("(anonymous namespace)::", "")
+        return re.sub(r"^void |\((?:[^()]|\([^()]*\))*\)$", "", signature)
+
+    @cached_property
+    def text(self) -> str:
+        """From the kernel's label to the end of its descriptor."""
+        start = self.module.index(f"\n{self.symbol}:") + 1
+        return self.module[start : self.module.index(".end_amdhsa_kernel", start)]
+
+    @cached_property
+    def descriptor(self) -> dict[str, int]:
+        fields = re.findall(r"^\s*\.amdhsa_(\w+)\s+(\d+)\s*$", self.text, re.MULTILINE)
+        return {name: int(value) for name, value in fields}
+
+    def instructions(self) -> tuple[list[Instruction], dict[str, int]]:
+        """The instructions, and the index at which each label stands."""
+        files = {number: os.path.join(*path) for number, *path in _FILE.findall(self.module)}
+        body = self.text[: self.text.index(".amdhsa_kernel")]
+        if self.descriptor.get("user_sgpr_kernarg_preload_length"):
+            # Firmware that preloads arguments skips the 256 bytes of code that would load them.
+            body = re.split(r"\.p2align\s+8|\.fill\s", body, maxsplit=1)[1].partition("\n")[2]
+        instructions: list[Instruction] = []
+        labels: dict[str, int] = {}
+        location = None
+        for line in body.splitlines():
+            line = re.split(r";|//", line, maxsplit=1)[0].strip()
+            if label := _LABEL.match(line):
+                labels[label[1]] = len(instructions)
+                line = line[label.end() :].strip()
+            if line.startswith(".loc"):
+                _, file, number, *_ = line.split()
+                location = (files[file].rstrip("/"), int(number)) if int(number) else None
+            elif line and (line[0] != "." or line.split()[0] in _DATA_WIDTHS):
+                instructions.append(_instruction(line, location))
+        return instructions, labels
+
+    def constant(self, symbol: str) -> bytes | None:
+        """The bytes of a table in the file's read-only data."""
+        name = re.escape(symbol)
+        table = re.search(rf"^{name}:(.*?)^\s*\.size\s+{name},", self.module, re.M | re.S)
+        if table is None:
+            return None
+        data = b""
+        for directive, value in re.findall(r'^\s*(\.\w+)\s+(".*"|\S+)', table[1], re.MULTILINE):
+            if directive in _DATA_WIDTHS:
+                width = _DATA_WIDTHS[directive]
+                data += (int(value, 0) % 256**width).to_bytes(width, "little")
+            elif directive == ".zero":
+                count, _, fill = value.partition(",")
+                data += bytes([int(fill or 0)]) * int(count)
+            else:
+                data += ast.literal_eval("b" + value) + b"\0" * (directive == ".asciz")
+        return data
+
+
+def read_kernels(module: str) -> dict[str, Kernel]:
+    """Every kernel of an assembly file, by symbol."""
+    notes = module.partition("amdhsa.kernels:")[2].partition("amdhsa.target")[0]
+    kernels = {}
+    for entry in re.split(r"^  -", notes, flags=re.MULTILINE)[1:]:
+        fields = dict(re.findall(r"^(?: | {4})\.(\w+): +(\S+)$", entry, re.MULTILINE))
+        arguments = [
+            Argument(int(offset), int(size), kind)
+            for offset, size, kind in re.findall(
+                r"\.offset: +(\d+).*?\.size: +(\d+).*?\.value_kind: +(\w+)", entry, re.DOTALL
+            )
+        ]
+        numbers = {name: int(value) for name, value in fields.items() if value.isdigit()}
+        symbol = fields["symbol"].strip("'").removesuffix(".kd")
+        kernels[symbol] = Kernel(symbol, module, numbers, arguments)
+    return kernels
+
+
+def _instruction(line: str, location: tuple[str, int] | None) -> Instruction:
+    mnemonic, *tokens = _TOKEN.findall(re.sub(r"\s*:\s*", ":", line))
+    operands, modifiers = [], {}
+    for token in tokens:
+        if token in _FLAGS:
+            modifiers[token] = "1"
+        elif modifier := _MODIFIER.fullmatch(token):
+            modifiers[modifier[1] or modifier[3]] = modifier[2] or modifier[4]
+        else:
+            operands.append(token)
+    opcode = _ENCODING.sub("", mnemonic.lower())
+    return Instruction(" ".join(line.split()), opcode, operands, modifiers, location)

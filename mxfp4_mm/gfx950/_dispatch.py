@@ -1,0 +1,58 @@
+"""A request to run a kernel, as the Triton driver and the HIP runtime both hand it over."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from . import _hardware
+from ._assembly import Kernel
+from ._launch import Launch
+from ._tensors import Span
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    kernel: Kernel
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    dynamic_lds: int
+    arguments: bytes
+    """The explicit arguments, each at its offset."""
+    pointers: Sequence[tuple[int, str, Span]]
+    """Where in the arguments a pointer stands, what to call it, and the tensor it points into."""
+
+    @property
+    def workgroups(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def waves_per_workgroup(self) -> int:
+        return -(-math.prod(self.block) // _hardware.LANES)
+
+    @property
+    def lds_bytes(self) -> int:
+        return self.kernel.metadata["group_segment_fixed_size"] + self.dynamic_lds
+
+    def static_facts(self) -> Launch:
+        metadata = self.kernel.metadata
+        vector, scalar = metadata["vgpr_count"], metadata["sgpr_count"]
+        return Launch(
+            kernel=self.kernel.name,
+            assembly=self.kernel.text,
+            grid=self.grid,
+            workgroups=self.workgroups,
+            waves=self.workgroups * self.waves_per_workgroup,
+            resident_workgroups=_hardware.resident_workgroups(
+                self.waves_per_workgroup, vector, scalar, self.lds_bytes
+            ),
+            vector_registers=vector,
+            scalar_registers=scalar,
+            lds_bytes=self.lds_bytes,
+            spills=metadata["vgpr_spill_count"] + metadata["sgpr_spill_count"],
+            scratch_bytes=metadata["private_segment_fixed_size"],
+        )
+
+
+Submit = Callable[[Dispatch], None]

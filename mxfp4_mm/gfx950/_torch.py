@@ -1,0 +1,53 @@
+"""Makes torch treat the CPU as the emulated GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+POISON = 0xFF
+"""A byte that reads as NaN in every float format with one, and far out of range as an offset."""
+
+_ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
+
+
+class _CpuAsGpu(TorchFunctionMode):
+    """Sends tensors meant for "cuda" to the CPU, and poisons the uninitialised ones."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        if func is torch.Tensor.cuda:
+            return args[0]
+        if func is torch.Tensor.to:
+            args = [_on_cpu(argument) for argument in args]
+        if "device" in kwargs:
+            kwargs = {**kwargs, "device": _on_cpu(kwargs["device"])}
+        result = func(*args, **kwargs)
+        if func in _ALLOCATORS and type(result) is torch.Tensor and result.is_cpu:
+            result.untyped_storage().fill_(POISON)
+        return result
+
+
+def _on_cpu(device: Any) -> Any:
+    names_gpu = isinstance(device, str | torch.device) and str(device).startswith("cuda")
+    return "cpu" if names_gpu else device
+
+
+@contextmanager
+def cpu_as_gpu() -> Iterator[None]:
+    # Launches finish before they return, so there is never anything to wait for.
+    with _CpuAsGpu(), mock.patch.object(torch.cuda, "synchronize", lambda device=None: None):
+        yield

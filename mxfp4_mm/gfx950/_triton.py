@@ -1,0 +1,147 @@
+"""A Triton driver that compiles for gfx950 and hands each launch to the emulator."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+import triton.testing
+from triton.backends.compiler import GPUTarget
+from triton.backends.driver import DriverBase
+from triton.runtime.cache import get_cache_manager
+
+from . import _hardware
+from ._assembly import read_kernels
+from ._dispatch import Dispatch, Submit
+from ._tensors import Span
+
+# torch's index for the CPU. Triton keeps compiled kernels by it, apart from those of any real GPU.
+_DEVICE = -1
+_FLOATS = {"fp16": "<e", "fp32": "<f", "f32": "<f", "fp64": "<d"}
+
+
+class _Launcher:
+    """Triton makes one for each compiled kernel, and keeps it from one `emulate()` to the next."""
+
+    def __init__(self, source: Any, metadata: Any) -> None:
+        files = get_cache_manager(metadata.hash).get_group(f"{source.name[:150]}.json")
+        (path,) = (path for name, path in files.items() if name.endswith(".amdgcn"))
+        with open(path, encoding="utf-8") as file:
+            self._kernel = read_kernels(file.read())[metadata.name]
+        self._signature = source.signature
+        self._block = (metadata.num_warps * _hardware.LANES, 1, 1)
+        self._lds = metadata.shared
+
+    def __call__(self, x: int, y: int, z: int, *rest: Any) -> None:
+        values = rest[6:]  # after the queue, the function, two kinds of metadata and two hooks
+        leaves = [
+            leaf
+            for (name, kind), value in zip(self._signature.items(), values, strict=True)
+            for leaf in _leaves(name, kind, value)
+        ]
+        packed = bytearray(self._kernel.metadata["kernarg_segment_size"])
+        pointers = []
+        # The slots left over are Triton's scratch pointers, which stay null, and hidden arguments.
+        for (name, kind, value), slot in zip(leaves, self._kernel.arguments, strict=False):
+            if kind.startswith("*") and hasattr(value, "data_ptr"):
+                span = _span(name, value)
+                pointers.append((slot.offset, name, span))
+                value = span.start
+            packed[slot.offset : slot.offset + slot.size] = _pack(kind, value, slot.size)
+        if x * y * z:
+            dispatch = Dispatch(
+                self._kernel, (x, y, z), self._block, self._lds, bytes(packed), pointers
+            )
+            triton.runtime.driver.active.submit(dispatch)
+
+
+def _leaves(name: str, kind: Any, value: Any) -> Iterator[tuple[str, str, Any]]:
+    if isinstance(kind, tuple):
+        for index, (item_kind, item) in enumerate(zip(kind, value, strict=True)):
+            yield from _leaves(f"{name}[{index}]", item_kind, item)
+    elif kind.startswith("tensordesc"):
+        raise TypeError(f"{name}: the emulator takes no tensor descriptors made on the host")
+    elif kind != "constexpr":
+        yield name, kind, value
+
+
+def _span(name: str, value: Any) -> Span:
+    tensor = value if isinstance(value, torch.Tensor) else value.base  # triton.reinterpret
+    if not tensor.is_cpu:
+        raise ValueError(f"{name} is on {tensor.device}, but the emulator takes CPU tensors")
+    return Span.of(tensor)
+
+
+def _pack(kind: str, value: Any, size: int) -> bytes:
+    if kind == "bf16":
+        return struct.pack("<f", value)[2:]
+    if kind in _FLOATS:
+        return struct.pack(_FLOATS[kind], value)
+    return (int(value or 0) % 256**size).to_bytes(size, "little")
+
+
+def _untimed(
+    fn: Callable[[], Any], *_: Any, quantiles: Sequence[float] | None = None, **__: Any
+) -> Any:
+    """Every candidate ties, and none is run, so a tuner takes its first."""
+    return [1.0] * len(quantiles) if quantiles and len(quantiles) > 1 else 1.0
+
+
+class _Utils:
+    def get_device_properties(self, device: int) -> dict[str, Any]:
+        return {
+            "arch": "gfx950",
+            "multiprocessor_count": _hardware.COMPUTE_UNITS,
+            "max_shared_mem": _hardware.LDS_BYTES,
+            "max_num_regs": _hardware.VECTOR_REGISTERS * _hardware.LANES * _hardware.SIMDS_PER_CU,
+            "warpSize": _hardware.LANES,
+        }
+
+    def load_binary(self, name: str, binary: bytes, lds: int, device: int) -> tuple[Any, ...]:
+        # No module handle: Triton would ask whichever driver is active later to unload it.
+        return None, name, 0, 0, _hardware.MAX_THREADS
+
+
+class _Driver(DriverBase):  # type: ignore[misc]
+    launcher_cls = _Launcher
+    utils = _Utils()
+
+    def __init__(self, submit: Submit) -> None:
+        self.submit = submit
+
+    @classmethod
+    def is_active(cls) -> bool:
+        return False
+
+    def map_python_to_cpp_type(self, ty: str) -> str:
+        raise NotImplementedError("the emulator builds no C++ launchers for Triton")
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("hip", "gfx950", _hardware.LANES)
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def get_current_device(self) -> int:
+        return _DEVICE
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_benchmarker(self) -> Callable[..., Any]:
+        return _untimed
+
+
+@contextmanager
+def driver(submit: Submit) -> Iterator[None]:
+    # Reading `driver.active`, to restore it afterwards, would raise on a machine with no GPU.
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", _Driver(submit)),
+        mock.patch.object(triton.testing, "do_bench", _untimed),
+    ):
+        yield
