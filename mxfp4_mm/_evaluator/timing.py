@@ -1,10 +1,10 @@
 """The leaderboard's cold-cache timer, and the statistics that it reports."""
 
 import math
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 # Twenty times the H100's last-level cache and four times the MI355X's.
@@ -37,8 +37,22 @@ class Stats:
 
     @classmethod
     def of(cls, times: Sequence[float]) -> "Stats":
-        std = statistics.stdev(times)
-        runs = len(times)
-        return cls(
-            runs, statistics.fmean(times), std, std / math.sqrt(runs), min(times), max(times)
-        )
+        runs, std = len(times), float(np.std(times, ddof=1))
+        return cls(runs, sum(times) / runs, std, std / math.sqrt(runs), min(times), max(times))
+
+
+def sample(time_once: Callable[[], float], max_runs: int, keep_going: Callable[[], bool]) -> Stats:
+    """From 3 to `max_runs` times, ending when the mean's error is under 0.1%, as officially."""
+    times = [time_once() for _ in range(3)]
+    stats = Stats.of(times)
+    while stats.runs < max_runs and stats.err >= 0.001 * stats.mean and keep_going():
+        times.append(time_once())
+        stats = Stats.of(times)
+    return stats
+
+
+def paired_ratio(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
+    """mean(second) / mean(first) and its standard error, from which shared drift cancels."""
+    ratio = sum(second) / sum(first)
+    residuals = [b - ratio * a for a, b in zip(first, second, strict=True)]
+    return ratio, Stats.of(residuals).err / Stats.of(first).mean

@@ -1,0 +1,22 @@
+# The interpreter whose torch and Triton, if it has them, .venv will use.
+PYTHON ?= python3
+
+.PHONY: run test lint setup
+
+run: setup
+	.venv/bin/python eval.py test
+
+test: setup
+	PATH="$(CURDIR)/.venv/bin:$$PATH" OMP_NUM_THREADS=1 \
+		.venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+lint: setup
+	.venv/bin/python -m ruff check
+	.venv/bin/python -m ruff format --check
+	.venv/bin/python -m mypy
+
+setup: .venv/.ready
+
+.venv/.ready: pyproject.toml scripts/set_up.py
+	$(PYTHON) scripts/set_up.py
+	@touch $@

@@ -1,0 +1,55 @@
+"""Choosing where an entry runs: on a supported GPU, or on the virtual MI355X."""
+
+import enum
+import importlib.util
+from dataclasses import dataclass
+
+import psutil
+import torch
+from torch.torch_version import TorchVersion
+
+from mxfp4_mm._evaluator.timing import FLUSH_BYTES
+
+
+class ChipKind(enum.Enum):
+    BEST = enum.auto()  # a supported GPU if there is one, else the emulator
+    EMULATOR = enum.auto()
+    COMPILER = enum.auto()  # the emulator, building kernels but executing none
+
+
+@dataclass(frozen=True)
+class Chip:
+    description: str
+    emulated: bool
+    free_bytes: int
+
+
+def choose(kind: ChipKind) -> Chip:
+    software = _software()
+    if kind is ChipKind.BEST and (arch := gpu_arch()):
+        description = f"{torch.cuda.get_device_name()} ({arch}), {software}"
+        return Chip(description, False, torch.cuda.mem_get_info()[0] - FLUSH_BYTES)
+    reason = ", as there is no gfx950 or sm90 GPU" if kind is ChipKind.BEST else ""
+    description = f"MI355X (gfx950) emulated on the CPU{reason}; {software}"
+    return Chip(description, True, psutil.virtual_memory().available)
+
+
+def gpu_arch() -> str | None:
+    """The current GPU's architecture, if it is a supported one."""
+    if not torch.cuda.is_available():
+        return None
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm{gpu.major}{gpu.minor}"
+    return arch if arch in ("gfx950", "sm90") else None
+
+
+def _software() -> str:
+    """Name torch and Triton. Installing never replaces them, so their age is checked here."""
+    if not importlib.util.find_spec("triton"):
+        raise ImportError("Triton is missing: run `pip install triton==3.6.0`")
+    import triton
+
+    software = f"torch {torch.__version__}, Triton {triton.__version__}"
+    if TorchVersion(torch.__version__) < "2.10.dev0" or TorchVersion(triton.__version__) < "3.6":
+        raise ImportError(f"found {software}; mxfp4-mm needs torch 2.10 and Triton 3.6 or newer")
+    return software

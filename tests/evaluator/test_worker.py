@@ -1,0 +1,90 @@
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from mxfp4_mm import _project
+
+EVAL = _project.path("task").with_name("eval.py")
+
+
+def test_each_way_to_fail_costs_one_case_and_the_run_goes_on(evaluate, write_cases, write_entry):
+    entry = write_entry("""
+        import ctypes, os, time
+        def custom_kernel(data):
+            m = len(data[0])
+            if m == 1: raise KeyError("no such tile")
+            if m == 2: ctypes.string_at(0)
+            if m == 3: os._exit(0)
+            if m == 4: time.sleep(600)
+            return ref_kernel(data) + (m == 5) * 100
+    """)
+    cases = write_cases(1, 2, 3, 4, 5, 6)
+    run = evaluate("test", cases, "--submission", entry, "--timeout", 5, "--emulate", service=True)
+    assert (run.status, run.result["check"]) == (112, "fail")
+    assert [run.result[f"test.{i}.status"] for i in range(6)] == ["fail"] * 5 + ["pass"]
+    errors = [run.result[f"test.{i}.error"] for i in range(5)]
+    assert errors[0].startswith(rf"""KeyError: 'no such tile'\n  File "{entry}", line 9""")
+    assert "signal 11 (Segmentation fault)" in errors[1]
+    assert "exited with status 0" in errors[2]
+    assert "no result after 5 s" in errors[3]
+    assert "320 of 320 outputs are wrong" in errors[4]
+    assert "line 10 in custom_kernel" in run.err
+    assert "line 12 in custom_kernel" in run.err
+
+
+def test_an_entry_that_cannot_be_imported_is_tried_once(evaluate, write_cases, write_entry):
+    run = evaluate("test", write_cases(1, 2), "--submission", write_entry("print('imported')"))
+    assert run.status == 112
+    assert run.err.count("imported") == 1
+    assert run.out.count("entry.py defines no function custom_kernel(data)") == 2
+    assert "FAILED: 2 of 2 cases" in run.out
+
+
+def test_the_output_is_checked_against_a_copy_of_the_input(evaluate, write_cases, write_entry):
+    entry = write_entry("""
+        def custom_kernel(data):
+            data[0].zero_()
+            return ref_kernel(data)
+    """)
+    run = evaluate("test", write_cases(4), "--submission", entry)
+    assert run.status == 112
+    assert "outputs are wrong" in run.out
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_stopped_run_leaves_no_process_behind(write_cases, write_entry, stop, status):
+    entry = write_entry("""
+        import subprocess, time
+        def custom_kernel(data):
+            subprocess.Popen(["sleep", "600"], process_group=0)
+            subprocess.Popen(["sleep", "600"], start_new_session=True)
+            print("started")
+            time.sleep(600)
+    """)
+    with subprocess.Popen(
+        [sys.executable, EVAL, "test", write_cases(4), "--submission", entry, "--emulate"],
+        stderr=subprocess.PIPE,
+        text=True,
+        # A background job inherits an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as evaluator:
+        assert evaluator.stderr.readline() == "| started\n"
+        descendants = psutil.Process(evaluator.pid).children(recursive=True)
+        evaluator.send_signal(stop)
+        assert evaluator.wait(30) == status
+        assert "Traceback" not in evaluator.stderr.read()
+    deadline = time.monotonic() + 10
+    while any(map(is_running, descendants)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert [is_running(process) for process in descendants] == [False] * 3

@@ -1,0 +1,30 @@
+import subprocess
+import sys
+
+import pytest
+
+from mxfp4_mm import _project
+
+
+def test_the_users_files_neither_shadow_ours_nor_are_shadowed(tmp_path):
+    for name in ("submission", "task", "reference"):
+        (tmp_path / f"{name}.py").write_text("OWNER = 'user'")
+    script = f"""
+import sys
+sys.path.append({str(_project.path("task").parent)!r})
+import task
+from mxfp4_mm import _project
+print(_project.load("submission").custom_kernel.__name__, len(_project.load("task").TESTS))
+print(_project.load("reference").ref_kernel.__name__)
+import reference, submission, task
+print(reference.OWNER, submission.OWNER, task.OWNER)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert output.split() == ["custom_kernel", "4", "ref_kernel", "user", "user", "user"]
+
+
+def test_a_file_that_fails_to_load_leaves_no_module_behind(tmp_path):
+    (tmp_path / "broken.py").write_text("1 / 0")
+    with pytest.raises(ZeroDivisionError):
+        _project.load_file(tmp_path / "broken.py", "broken")
+    assert "broken" not in sys.modules
