@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from mxfp4_mm._exact import exact_gemm
-from mxfp4_mm._formats import TILE_K, TILE_N, quantize, shuffle_scales, shuffle_weight
+from mxfp4_mm._formats import quantize, require_sizes, shuffle_scales, shuffle_weight
 
 if TYPE_CHECKING:  # once installed, task.py is not a top-level module
     from task import input_t, output_t
@@ -23,11 +23,9 @@ def generate_input(
 
     The padding of B_scale_sh holds 255, the NaN scale, so a kernel that uses it fails.
     """
-    if m < 0 or n <= 0 or n % TILE_N or k <= 0 or k % TILE_K:
-        raise ValueError(
-            f"m, n, k are {m}, {n}, {k}; m must be at least 0, "
-            f"n a positive multiple of {TILE_N} and k a positive multiple of {TILE_K}"
-        )
+    if m < 0:
+        raise ValueError(f"m is {m}; it must be at least 0")
+    require_sizes(n, k)
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     generator = torch.Generator(device).manual_seed(seed)

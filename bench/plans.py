@@ -34,7 +34,7 @@ def report(case: TestSpec) -> bool:
     arch = f"sm{target.arch}" if target.backend == "cuda" else target.arch
     plans = submission.candidates(arch, case["m"], case["n"], case["k"])
 
-    def run_into_nan(plan: object) -> torch.Tensor:
+    def run_into_nan(plan: submission._Plan) -> torch.Tensor:
         # A new allocation may still hold the previous plan's right answer.
         out = a.new_full((case["m"], case["n"]), torch.nan)
         return submission.run(plan, a, b_shuffle, b_scale_sh, out=out)

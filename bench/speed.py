@@ -9,9 +9,21 @@ from pathlib import Path
 
 import torch
 
+import mxfp4_mm
 import submission
 from bench._measure import RUNS, cold_medians_us, describe_gpu, host_median_us
-from bench._results import CUBLAS, DOT_SCALED, FLOOR, HUMMING, MISSING, OURS, Results, Row
+from bench._results import (
+    CUBLAS,
+    DOT_SCALED,
+    FLOOR,
+    GEMM,
+    HUMMING,
+    MISSING,
+    OURS,
+    PEERS,
+    Results,
+    Row,
+)
 from bench.chart import draw
 from bench.peers import NotInstalled, cublas, dot_scaled, floor, humming
 from reference import check_implementation, generate_input
@@ -28,6 +40,7 @@ class Contender:
 
 CONTENDERS = {
     OURS: Contender(lambda data: partial(submission.custom_kernel, data)),
+    GEMM: Contender(lambda data: partial(mxfp4_mm.gemm, data[0], data[3], data[4])),
     CUBLAS: Contender(cublas.prepare, cublas.check),
     HUMMING: Contender(humming.prepare, humming.check),
     DOT_SCALED: Contender(dot_scaled.prepare, dot_scaled.check),
@@ -66,7 +79,7 @@ def measure(case: TestSpec, contenders: Mapping[str, Contender]) -> Row:
     row = Row("{m} x {n} x {k}".format(**case), gpu_us=cold_medians_us(calls), untimed=untimed)
     if OURS in calls:
         row.plan = repr(submission.best_plan(data[0], data[3], data[4]))
-        row.host_us[OURS] = host_median_us(calls[OURS])
+    row.host_us = {name: host_median_us(calls[name]) for name in (OURS, GEMM) if name in calls}
     return row
 
 
@@ -77,6 +90,7 @@ def main() -> int:
         action="store_true",
         help="instead, m = 1, 2, 4, ... 1024 on three weight shapes, against cuBLAS alone",
     )
+    parser.add_argument("--gemm", action="store_true", help="also time mxfp4_mm.gemm")
     parser.add_argument(
         "--output",
         type=Path,
@@ -85,7 +99,8 @@ def main() -> int:
         help="where speed.json and speed.svg, or sweep.json, go (default: build)",
     )
     arguments = parser.parse_args()
-    names = [OURS, CUBLAS] if arguments.sweep else list(CONTENDERS)
+    ours = [OURS, GEMM] if arguments.gemm else [OURS]
+    names = [*ours, CUBLAS] if arguments.sweep else [*ours, *PEERS, FLOOR]
     results = Results(describe_gpu(), RUNS, names, rows=[])
     arguments.output.mkdir(parents=True, exist_ok=True)
     json_path = arguments.output / ("sweep.json" if arguments.sweep else "speed.json")

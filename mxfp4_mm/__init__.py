@@ -1,5 +1,24 @@
 """MXFP4 matrix multiplication for the AMD Instinct MI355X and NVIDIA Hopper."""
 
-from mxfp4_mm._formats import dequantize, pack_weights, quantize, shuffle_scales, shuffle_weight
+import importlib
+from types import ModuleType
 
-__all__ = ["dequantize", "pack_weights", "quantize", "shuffle_scales", "shuffle_weight"]
+from mxfp4_mm._formats import dequantize, pack_weights, quantize, shuffle_scales, shuffle_weight
+from mxfp4_mm._gemm import gemm
+from mxfp4_mm._linear import MXFP4Linear
+
+__all__ = [
+    "MXFP4Linear",
+    "dequantize",
+    "gemm",
+    "pack_weights",
+    "quantize",
+    "shuffle_scales",
+    "shuffle_weight",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "gfx950":  # imported on first use, since a model on a GPU never needs the emulator
+        return importlib.import_module("mxfp4_mm.gfx950")
+    raise AttributeError(f"module 'mxfp4_mm' has no attribute {name!r}")

@@ -121,6 +121,15 @@ def require_dtype(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...]) ->
         raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {allowed}")
 
 
+def require_sizes(n: int, k: int) -> None:
+    """Raise ValueError unless a weight [n, k] can be shuffled and multiplied."""
+    if n <= 0 or n % TILE_N or k <= 0 or k % TILE_K:
+        raise ValueError(
+            f"the weight's n x k is {n} x {k}; it must have n a positive multiple of {TILE_N} "
+            f"and k a positive multiple of {TILE_K}"
+        )
+
+
 def require_matching(codes: Tensor, scales: Tensor) -> None:
     """Raise unless these are the unshuffled codes and scales of one tensor."""
     require_dtype("codes", codes, CODE_DTYPES)

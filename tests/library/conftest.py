@@ -1,8 +1,11 @@
+import math
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+
+import reference
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -25,3 +28,16 @@ def vectors(request):
             }
 
     return load
+
+
+@pytest.fixture
+def operands():
+    """Make gemm's three arguments, with A of any shape, and the result that they must give."""
+
+    def make(*a_shape, n=64, device="cpu", seed=0):
+        *leading, k = a_shape
+        data = reference.generate_input(math.prod(leading), n, k, seed, device=device)
+        arguments = data[0].view(a_shape), data[3].view(torch.uint8), data[4].view(torch.uint8)
+        return arguments, reference.ref_kernel(data).view(*leading, n)
+
+    return make

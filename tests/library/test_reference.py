@@ -46,7 +46,7 @@ def test_input_has_the_official_tensors_and_poisoned_padding():
 
 @pytest.mark.parametrize("shape", [(-1, 16, 64), (1, 24, 64), (1, 0, 64), (1, 16, 96), (1, 16, 0)])
 def test_a_shape_that_the_formats_forbid_is_refused(shape):
-    with pytest.raises(ValueError, match="n a positive multiple of 16"):
+    with pytest.raises(ValueError, match=r"m is -1|n a positive multiple of 16"):
         reference.generate_input(*shape, seed=0)
 
 

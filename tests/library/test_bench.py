@@ -1,0 +1,93 @@
+"""The benchmark's peers, checks, table and chart."""
+
+import sys
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+import reference
+from bench import chart, plans, speed
+from bench._results import CUBLAS, FLOOR, HUMMING, MISSING, OURS, Results, Row
+from bench.peers import dot_scaled, floor
+
+
+@pytest.fixture
+def data():
+    return reference.generate_input(4, 32, 64, 0, device="cpu")
+
+
+@pytest.fixture
+def results():
+    first = Row("1 x 16 x 64", gpu_us={OURS: 2, CUBLAS: 8, HUMMING: 4, FLOOR: 1})
+    second = Row("2 x 16 x 64", gpu_us={OURS: 8, CUBLAS: 2, FLOOR: 4}, untimed={HUMMING: MISSING})
+    return Results("Some GPU", 40, [OURS, CUBLAS, HUMMING, FLOOR], [first, second])
+
+
+def test_the_table_takes_each_shapes_fastest_peer_and_no_partial_geomean(results):
+    assert [" ".join(line.split()) for line in results.table().splitlines()[2:]] == [
+        "m x n x k custom_kernel cuBLAS bf16 Humming floor / peer / floor",
+        "1 x 16 x 64 2.00 8.00 4.00 1.00 0.50 2.00",
+        "2 x 16 x 64 8.00 2.00 missing 4.00 4.00 2.00",
+        "geomean 4.00 4.00 - 2.00 1.41 2.00",
+    ]
+
+
+def test_the_table_says_why_a_contender_failed(results):
+    results.rows[1].untimed[HUMMING] = "3 outputs are wrong"
+    assert "2 x 16 x 64: Humming failed: 3 outputs are wrong" in results.table()
+
+
+def test_the_chart_is_redrawn_from_saved_json(results, tmp_path):
+    results.save(tmp_path / "speed.json")
+    assert Results.load(tmp_path / "speed.json") == results
+    chart.draw(Results.load(tmp_path / "speed.json"), tmp_path / "speed.svg")
+    texts = set(ElementTree.parse(tmp_path / "speed.svg").getroot().itertext())
+    assert {OURS, HUMMING, "2 x 16 x 64", "geomean", "8.0"} <= texts
+
+
+def test_only_contenders_with_a_right_output_are_timed(data, monkeypatch):
+    monkeypatch.setitem(sys.modules, "humming", None)
+    cublas = speed.CONTENDERS[CUBLAS]
+    contenders = {name: speed.CONTENDERS[name] for name in (CUBLAS, HUMMING)} | {
+        "unquantised": speed.Contender(cublas.prepare),
+        "doubled": speed.Contender(lambda data: lambda: 2 * cublas.prepare(data)(), cublas.check),
+        "broken": speed.Contender(lambda data: 1 / 0),
+    }
+    calls, untimed = speed.checked_calls(contenders, data)
+    assert list(calls) == [CUBLAS]
+    assert untimed[HUMMING] == MISSING
+    assert "outputs are wrong" in untimed["unquantised"]
+    assert "relative error" in untimed["doubled"]
+    assert "ZeroDivisionError" in untimed["broken"]
+
+
+def test_a_plan_is_exact_close_wrong_or_failed(data):
+    right = reference.ref_kernel(data)
+    assert plans.verify(lambda: right, data) == (True, "exact")
+    assert plans.verify(lambda: right + 2**-8, data) == (True, "within tolerance")
+    for call, verdict in [(lambda: -right, "WRONG"), (lambda: 1 / 0, "FAILED")]:
+        passed, why = plans.verify(call, data)
+        assert not passed
+        assert why.startswith(verdict)
+
+
+def test_the_plain_triton_peer_solves_the_problem(device):
+    data = reference.generate_input(5, 80, 320, 1, device=device)
+    assert torch.equal(dot_scaled.prepare(data)(), reference.ref_kernel(data))
+
+
+def test_the_floor_reads_every_input_and_writes_all_of_c(device):
+    data = reference.generate_input(3, 80, 320, 1, device=device)
+    c = floor.launch(data, programs_per_cu=1, warps=4)()
+    assert floor.check(data, c) == (True, "")
+    data[3].view(torch.uint8)[-1, -1] ^= 1
+    assert not floor.check(data, c)[0]
+
+
+@pytest.mark.gpu
+def test_a_shape_is_measured_and_its_plans_verified():
+    case = {"m": 4, "n": 2880, "k": 512, "seed": 0}
+    row = speed.measure(case, {name: speed.CONTENDERS[name] for name in (OURS, CUBLAS)})
+    assert set(row.gpu_us) == {OURS, CUBLAS}
+    assert plans.report(case)

@@ -1,0 +1,140 @@
+"""mxfp4_mm.gemm as a torch op. Tests that take `device` run the kernels; the rest, plain torch."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import mxfp4_mm
+from mxfp4_mm import gemm
+
+
+@pytest.fixture(params=["plain torch", "kernels"])
+def any_device(request):
+    return request.getfixturevalue("device") if request.param == "kernels" else "cpu"
+
+
+@pytest.mark.parametrize("leading", [(), (4,), (2, 1, 2), (0,), (2, 0)])
+def test_leading_dimensions_are_kept(operands, any_device, leading):
+    arguments, expected = operands(*leading, 512, device=any_device)
+    assert torch.equal(gemm(*arguments), expected)
+    out = torch.full_like(expected, torch.nan)
+    assert gemm(*arguments, out=out) is out
+    assert torch.equal(out, expected)
+
+
+def test_native_dtypes_and_strided_batches(operands, any_device):
+    (a, codes, scales), expected = operands(2, 2, 512, device=any_device)
+    weights = codes.view(torch.float4_e2m1fn_x2), scales.view(torch.float8_e8m0fnu)
+    assert torch.equal(gemm(a.transpose(0, 1), *weights), expected.transpose(0, 1))
+
+
+@pytest.mark.parametrize("start", [1, 64])
+@pytest.mark.parametrize("row_pitch", [64, 100])
+def test_out_may_be_any_view_and_its_surroundings_are_kept(operands, any_device, start, row_pitch):
+    arguments, expected = operands(4, 512, device=any_device)
+    buffer, wanted = (expected.new_full((600,), 7) for _ in range(2))
+    wanted.as_strided((4, 64), (row_pitch, 1), start).copy_(expected)
+    gemm(*arguments, out=buffer.as_strided((4, 64), (row_pitch, 1), start))
+    assert torch.equal(buffer, wanted)
+
+
+def test_out_may_be_the_input(operands, any_device):
+    (a, *weights), expected = operands(4, 512, n=512, device=any_device)
+    assert torch.equal(gemm(a, *weights, out=a), expected)
+
+
+def test_autograd_notices_that_out_was_overwritten(operands, any_device):
+    arguments, out = operands(4, 512, device=any_device)
+    loss = (torch.ones_like(out, requires_grad=True) * out).sum()
+    gemm(*arguments, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_the_result_has_no_gradient(operands, any_device):
+    (a, *weights), expected = operands(2, 2, 512, device=any_device)
+    c = gemm(a.requires_grad_(), *weights)
+    assert not c.requires_grad
+    assert torch.equal(c, expected)
+
+
+def test_threads_may_share_a_shapes_first_call(operands, device):
+    cases = [operands(4, 512, n=48, device=device, seed=seed) for seed in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda case: gemm(*case[0]), cases))
+    for result, (_, expected) in zip(results, cases, strict=True):
+        assert torch.equal(result, expected)
+
+
+def test_opcheck(operands, any_device):
+    arguments, expected = operands(2, 2, 512, device=any_device)
+    for op, more in ((torch.ops.mxfp4_mm.gemm, ()), (torch.ops.mxfp4_mm.gemm_out, (expected,))):
+        report = torch.library.opcheck(op.default, (*arguments, *more))
+        assert set(report.values()) == {"SUCCESS"}
+
+
+# torch's own modules warn about one another when Inductor is imported.
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+@pytest.mark.parametrize("leading", [(), (2,)])
+def test_one_full_graph_serves_every_m(operands, any_device, leading):
+    def both_forms(a, b_shuffle, b_scale_sh, out):
+        gemm(a, b_shuffle, b_scale_sh, out=out)
+        return gemm(a, b_shuffle, b_scale_sh)
+
+    torch.compiler.reset()
+    inductor = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(both_forms, backend=inductor, fullgraph=True, dynamic=True)
+    for m in (3, 4):
+        arguments, expected = operands(*leading, m, 512, device=any_device)
+        out = torch.zeros_like(expected)
+        assert torch.equal(compiled(*arguments, out), expected)
+        assert torch.equal(out, expected)
+    assert inductor.frame_count == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "error", "message"),
+    [
+        ("a", lambda a: a.half(), TypeError, "A is torch.float16, but must be torch.bfloat16"),
+        ("a", lambda a: a[0, 0], ValueError, "a is a scalar"),
+        ("a", lambda a: a[:, :96], ValueError, "k must be a multiple of 64"),
+        ("a", lambda a: a[:, :256], ValueError, r"B_shuffle has shape \[64, 256\]"),
+        ("b_shuffle", lambda b: b.to("meta"), ValueError, "B_shuffle is on meta"),
+        ("b_scale_sh", lambda scales: scales[:64], ValueError, "B_scale_sh has shape"),
+        ("out", lambda out: out.float(), TypeError, "out has dtype torch.float32"),
+        ("out", lambda out: out.T, ValueError, r"out has shape \[64, 4\]; it must be \[4, 64\]"),
+        ("out", lambda out: out.to("meta"), ValueError, "out is on meta"),
+        ("out", lambda out: out.detach().requires_grad_(), ValueError, "out requires a gradient"),
+    ],
+)
+def test_a_bad_argument_is_named_and_nothing_is_written(operands, name, spoil, error, message):
+    (a, b_shuffle, b_scale_sh), expected = operands(4, 512)
+    arguments = {"a": a, "b_shuffle": b_shuffle, "b_scale_sh": b_scale_sh}
+    out = torch.zeros_like(expected)
+    arguments["out"] = out
+    arguments[name] = spoil(arguments[name])
+    with pytest.raises(error, match=message):
+        gemm(**arguments)
+    assert not out.any()
+
+
+def test_a_submission_in_the_users_folder_is_not_run(tmp_path):
+    for name in ("submission", "task", "reference"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong file ran')")
+    program = f"""
+import sys
+sys.path.append({str(Path(mxfp4_mm.__file__).parents[1])!r})
+import mxfp4_mm, torch
+ones = torch.ones(16, 64, dtype=torch.bfloat16)
+print(mxfp4_mm.gemm(ones, *mxfp4_mm.pack_weights(ones)).unique().item())
+print(mxfp4_mm.gfx950.KernelFault.__name__)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stdout.split() == ["64.0", "KernelFault"], done.stderr
