@@ -55,11 +55,11 @@ def _scale_byte(largest):
     return tl.where(largest >= 0x7F60, 255, tl.maximum((largest + 0x20) >> 7, 3) - 2)
 
 
-# Eight pairs ($2..$9) and their scales ($10..$17) become the bytes of two registers. Taking the
-# registers in turn gives the wait state that two byte writes to one register need.
-_CONVERT_EIGHT_PAIRS = tl.constexpr(
+# Two sets of four pairs ($2..$9, interleaved) and their scales ($10, $11) become two words of
+# codes. Taking the words in turn gives the wait state that two byte writes to one register need.
+_CONVERT_TWO_WORDS = tl.constexpr(
     "\n".join(
-        f"v_cvt_scalef32_pk_fp4_bf16 ${word}, ${2 + 4 * word + byte}, ${10 + 4 * word + byte}"
+        f"v_cvt_scalef32_pk_fp4_bf16 ${word}, ${2 + 2 * byte + word}, ${10 + word}"
         f" op_sel:[0,0,{byte % 2},{byte // 2}]"
         for byte in range(4)
         for word in range(2)
@@ -72,14 +72,15 @@ def _multiply_gfx950(pairs, codes, scales, sums):
     """Quantise pairs [rows, blocks, 16] with the hardware convert, and multiply as FP4."""
     halves = tl.reduce(pairs & 0x7FFF7FFF, 2, _max_of_halves)
     a_scales = _scale_byte(tl.maximum(halves & 0xFFFF, halves >> 16))
-    a_codes = tl.inline_asm_elementwise(
-        _CONVERT_EIGHT_PAIRS,
-        "=&v,=&v" + ",v" * 16,
-        [pairs, (a_scales << 23)[:, :, None]],
-        tl.uint8,
-        True,
-        8,
-    ).reshape(pairs.shape[0], codes.shape[1])
+    even, odd = pairs.reshape(pairs.shape[0], pairs.shape[1], 4, 2, 2).split()
+    first, third = even.split()
+    second, fourth = odd.split()
+    operands = [first, second, third, fourth, (a_scales << 23)[:, :, None]]
+    word = tl.inline_asm_elementwise(
+        _CONVERT_TWO_WORDS, "=&v,=&v" + ",v" * 10, operands, tl.int32, True, 2
+    )
+    a_codes = tl.join(tl.join(word, word >> 16), tl.join(word >> 8, word >> 24)).to(tl.uint8)
+    a_codes = a_codes.reshape(pairs.shape[0], codes.shape[1])
     return tl.dot_scaled(a_codes, a_scales.to(tl.uint8), "e2m1", codes.T, scales, "e2m1", sums)
 
 
@@ -261,10 +262,17 @@ typedef unsigned u32;
 struct alignas(16) Words { u32 word[4]; };   // 8 bf16 values, or a block of 32 codes
 struct alignas(16) Sums { float item[4]; };  // a lane's share of a fragment: one band by one tile
 
+template <class T, u32 N> struct Array {
+  T item[N];
+  DEVICE T& operator[](u32 i) { return item[i]; }
+  DEVICE const T& operator[](u32 i) const { return item[i]; }
+};
+typedef Array<Words, 4> Block;  // 32 bf16 values
+
 struct Problem {
   const char *a, *b, *scales;
   char* c;
-  u32 a_pitch, m, n, k;  // the pitch is in bytes
+  u32 a_pitch, m, n, k, split_steps;  // the pitch is in bytes
 };
 
 constexpr u32 NOWHERE = 0x80000000;  // an offset past the end of every Window
@@ -296,16 +304,20 @@ struct Window {
   __amdgpu_buffer_rsrc_t range;
   DEVICE Window(const char* base, u32 bytes)
       : range(__builtin_amdgcn_make_buffer_rsrc((void*)base, 0, bytes, 0x20000)) {}
-  DEVICE u32 word(u32 at) const { return __builtin_amdgcn_raw_buffer_load_b32(range, at, 0, 0); }
-  DEVICE Words words(u32 at) const {
-    return __builtin_bit_cast(Words, __builtin_amdgcn_raw_buffer_load_b128(range, at, 0, 0));
+  template <class T> DEVICE void read(T& got, u32 at) const {
+    if constexpr (sizeof(T) == 4)
+      *(u32*)&got = __builtin_amdgcn_raw_buffer_load_b32(range, at, 0, 0);
+    else
+      UNROLLED (u32 i = 0; i < sizeof(T) / 16; ++i)
+        ((Words*)&got)[i] = __builtin_bit_cast(
+            Words, __builtin_amdgcn_raw_buffer_load_b128(range, at + i * 16, 0, 0));
   }
 };
 
 struct Operand { Words codes; u32 scale; };
 typedef Operand Activations, Weights;
 
-DEVICE Activations quantise(const Words (&block)[4]) {
+DEVICE Activations quantise(const Block& block) {
   Vector<unsigned short, 2> halves = 0;
   UNROLLED (int i = 0; i < 16; ++i) {
     u32 magnitudes = block[i / 4].word[i % 4] & 0x7FFF7FFF;
@@ -326,7 +338,7 @@ DEVICE Activations quantise(const Words (&block)[4]) {
   return out;
 }
 
-DEVICE Weights decode(const Words (&codes)[1], const u32 (&scales)[1]) {
+DEVICE Weights decode(const Array<Words, 1>& codes, const Array<u32, 1>& scales) {
   return {codes[0], scales[0]};
 }
 
@@ -343,10 +355,10 @@ DEVICE void multiply(Sums& sums, const Weights& b, const Activations& a) {
 }
 
 // B is the first operand, so a lane holds four adjacent columns of one row.
-DEVICE void store(char* corner, u32 pitch, int rows, u32 lane, const Sums& sums) {
+DEVICE void store(char* corner, u32 pitch, u32 row0, u32 rows, u32 lane, const Sums& sums) {
   typedef Vector<__bf16, 4> Four;
-  if (int(lane_row(lane)) < rows)
-    *(Four*)(corner + (lane_row(lane) * pitch + lane_block(lane) * 8)) =
+  if (const u32 row = row0 + lane_row(lane); row < rows)
+    *(Four*)(corner + (row * pitch + lane_block(lane) * 8)) =
         __builtin_convertvector(__builtin_bit_cast(Vector<float, 4>, sums), Four);
 }
 
@@ -370,14 +382,29 @@ DEVICE u32 group_down() { return blockIdx.y; }
 DEVICE void keep_order() { asm volatile("" ::: "memory"); }
 DEVICE void sync_wave() { __syncwarp(); }
 
+#define IF_BELOW(x, y, instruction) \
+  "{ .reg .pred below; setp.lt.u32 below, %" #x ", %" #y "; @below " instruction "; }"
+
+DEVICE void load_if_below(Words& to, const char* from, u32 x, u32 limit) {
+  asm volatile(IF_BELOW(5, 6, "ld.global.v4.u32 {%0, %1, %2, %3}, [%4]")
+               : "+r"(to.word[0]), "+r"(to.word[1]), "+r"(to.word[2]), "+r"(to.word[3])
+               : "l"(from), "r"(x), "r"(limit));
+}
+
 struct Window {
   const char* base;
   u32 bytes;
   DEVICE Window(const char* base, u32 bytes) : base(base), bytes(bytes) {}
-  DEVICE u32 word(u32 at) const { return at < bytes ? __ldg((const u32*)(base + at)) : 0; }
-  DEVICE Words words(u32 at) const {
-    uint4 got = at < bytes ? __ldg((const uint4*)(base + at)) : uint4{};
-    return {got.x, got.y, got.z, got.w};
+  template <class T> DEVICE void read(T& got, u32 at) const {
+    got = {};
+    u32* word = (u32*)&got;
+    // Predicated by hand: the compiler would work the address out again under each condition.
+    if constexpr (sizeof(T) == 8)
+      asm volatile(IF_BELOW(3, 4, "ld.global.v2.u32 {%0, %1}, [%2]")
+                   : "+r"(word[0]), "+r"(word[1]) : "l"(base + at), "r"(at), "r"(bytes));
+    else
+      UNROLLED (u32 i = 0; i < sizeof(T) / 16; ++i)
+        load_if_below(((Words*)&got)[i], base + at + i * 16, at, bytes);
   }
 };
 
@@ -417,24 +444,32 @@ DEVICE u32 rounded_pair(const Words& eight, int i, u32 scale) {
   return minus(x, pivot);
 }
 
-// Codes i and i + 4 of a word. In bf16's lowest exponent bits a code reads as its value * 2^-126.
-// Pairs 0 and 1, and 2 and 3, share the step that moves the signs away from the magnitudes.
-DEVICE u32 decoded_pair(u32 codes, int i, u32 scale) {
-  u32 magnitudes = i < 2 ? codes << 2 : codes >> 6, signs = i < 2 ? codes << 8 : codes, apart;
-  asm("lop3.b32 %0, %1, %2, 0x01DC01DC, 0xE4;" : "=r"(apart) : "r"(magnitudes), "r"(signs));
-  u32 tiny = (i % 2 ? apart : apart << 4) & both(0x81C0);
-#ifdef ONE_MUL
-  return times(tiny, both((scale + 124) << 7));
-#else
-  u32 factor = both(scale << 7 | (scale == 0 || scale == 255 ? 0x40 : 0));
-  return times(times(tiny, power_of_two(124)), factor);
+// Half of a lane's two blocks of weights, as four matrix operands: of each word, codes i and i + 4
+// for two values of i. In bf16's lowest exponent bits, a code reads as its value * 2^-126.
+DEVICE Block decode_half(const Array<Words, 2>& codes, const Array<u32, 2>& scales, u32 half) {
+  Block out;
+  UNROLLED (u32 i = 0; i < 8; ++i) {
+    const u32 word = codes[i % 2].word[i / 2], factor = both((least(scales[i % 2], 130) + 124) << 7);
+    u32 apart;  // the signs, moved away from their magnitudes
+    asm("lop3.b32 %0, %1, %2, 0x01DC01DC, 0xE4;"
+        : "=r"(apart) : "r"(half ? word >> 6 : word << 2), "r"(half ? word : word << 8));
+    out[i / 2].word[i % 2] = times(apart << 4 & both(0x81C0), factor);
+    out[i / 2].word[i % 2 + 2] = times(apart & both(0x81C0), factor);
+  }
+#ifndef ONE_MUL
+  if (__builtin_expect(__any_sync(~0u, max(scales[0], scales[1]) > 130), 0))  // one bf16 factor reaches no further
+    UNROLLED (u32 i = 0; i < 16; ++i) {
+      const u32 scale = scales[i % 2], rest = scale == 255 ? ~0u : both((max(scale, 130) - 3) << 7);
+      out[i / 4].word[i % 4] = times(out[i / 4].word[i % 4], rest);
+    }
 #endif
+  return out;
 }
 
 struct Activations { u32 pair[16]; };
-struct Weights { u32 pair[2][16]; };
+typedef Array<Block, 2> Weights;
 
-DEVICE Activations quantise(const Words (&block)[4]) {
+DEVICE Activations quantise(const Block& block) {
   u32 halves = larger(larger(largest_of(block[0]), largest_of(block[1])),
                       larger(largest_of(block[2]), largest_of(block[3])));
   u32 scale = scales_of(larger(halves, __byte_perm(halves, 0, 0x1032)));
@@ -443,31 +478,30 @@ DEVICE Activations quantise(const Words (&block)[4]) {
   return out;
 }
 
-DEVICE Weights decode(const Words (&codes)[2], const u32 (&scales)[2]) {
-  Weights out;
-  UNROLLED (int column = 0; column < 2; ++column)
-    UNROLLED (int i = 0; i < 16; ++i)
-      out.pair[column][i] = decoded_pair(codes[column].word[i / 4], i % 4, scales[column]);
-  return out;
+DEVICE Weights decode(const Array<Words, 2>& codes, const Array<u32, 2>& scales) {
+  return {decode_half(codes, scales, 0), decode_half(codes, scales, 1)};
 }
 
 // Any order of k serves if both operands share it, so no value moves between lanes.
 DEVICE void multiply(Sums& sums, const Weights& b, const Activations& a) {
-  UNROLLED (int i = 0; i < 16; i += 2)
+  UNROLLED (int i = 0; i < 8; ++i) {
+    const u32* pair = b[i % 2][i / 2].word;
     asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(sums.item[0]), "+f"(sums.item[1]), "+f"(sums.item[2]), "+f"(sums.item[3])
-        : "r"(b.pair[0][i]), "r"(b.pair[1][i]), "r"(b.pair[0][i + 1]), "r"(b.pair[1][i + 1]),
-          "r"(a.pair[i]), "r"(a.pair[i + 1]));
+        : "r"(pair[0]), "r"(pair[1]), "r"(pair[2]), "r"(pair[3]),
+          "r"(a.pair[2 * i]), "r"(a.pair[2 * i + 1]));
+  }
 }
 
 // A lane holds two adjacent columns of two rows.
-DEVICE void store(char* corner, u32 pitch, int rows, u32 lane, const Sums& sums) {
+DEVICE void store(char* corner, u32 pitch, u32 row0, u32 rows, u32 lane, const Sums& sums) {
   UNROLLED (int i = 0; i < 2; ++i) {
-    u32 row = 2 * lane_block(lane) + i, pair;
+    u32 row = row0 + 2 * lane_block(lane) + i, pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
         : "=r"(pair) : "f"(sums.item[i + 2] * RESTORE), "f"(sums.item[i] * RESTORE));
-    if (int(row) < rows) *(u32*)(corner + (row * pitch + lane_row(lane) * 4)) = pair;
+    asm volatile(IF_BELOW(2, 3, "st.global.u32 [%0], %1")
+                 ::"l"(corner + (row * pitch + lane_row(lane) * 4)), "r"(pair), "r"(row), "r"(rows));
   }
 }
 
@@ -506,14 +540,13 @@ struct Share {
 
   DEVICE void write(u32 band, u32 tile, u32 lane, const Sums& sums) const {
     char* corner = p.c + (size_t(row0) * p.n + tile0 * 16) * 2;
-    if (tile < tiles)
-      store(corner + (band * BAND * p.n + tile * 16) * 2, p.n * 2, rows - band * BAND, lane, sums);
+    store(corner + tile * 32, p.n * 2, band * BAND, tile < tiles ? rows : 0, lane, sums);
   }
 };
 
 // Turns a band's step from memory order, 16 lanes to a row, into one block a lane. The xor keeps
 // both the writes and the reads off each other's LDS banks.
-DEVICE void gather_blocks(Words (&values)[4], Words (&stage)[BAND][16], u32 lane) {
+DEVICE void gather_blocks(Block& values, Words (&stage)[BAND][16], u32 lane) {
   auto place = [&](u32 row, u32 piece) -> Words& { return stage[row][piece ^ (row + 4) % 16]; };
   UNROLLED (u32 i = 0; i < 4; ++i) place(i * BAND / 4 + lane / 16, lane % 16) = values[i];
   sync_wave();
@@ -532,27 +565,29 @@ __global__ __launch_bounds__(WAVES * WAVE) void split_k(Problem p) {
   const Share<ROWS, TILES> share{p};
   const u32 a_row = COALESCED ? lane / 16 : lane_row(lane);
   const u32 a_byte = COALESCED ? lane % 16 * 16 : lane_block(lane) * 64;
-  const u32 a_stride = COALESCED ? BAND / 4 * p.a_pitch : 16;
   const u32 b_byte = (lane_block(lane) * 16 + lane_row(lane) * LANE_COLUMNS) * 16;
 
   Sums sums[BANDS][TILES] = {};
   u32 turn = wave;
   do {
     // 1. Issue every load. Past k, A reads as zero, which cancels whatever codes lie there.
-    Words values[STEPS][BANDS][4], codes[STEPS][TILES][LANE_COLUMNS];
-    u32 scales[STEPS][TILES][LANE_COLUMNS];
+    Block values[STEPS][BANDS];
+    Array<Words, LANE_COLUMNS> codes[STEPS][TILES];
+    Array<u32, LANE_COLUMNS> scales[STEPS][TILES];
     UNROLLED (u32 s = 0; s < STEPS; ++s) {
       const u32 step = turn * STEPS + s, byte = step * 256 + a_byte;
       const u32 a_at = byte < p.k * 2 ? a_row * p.a_pitch + byte : NOWHERE;
-      UNROLLED (u32 band = 0; band < BANDS; ++band)
-        UNROLLED (u32 i = 0; i < 4; ++i)
-          values[s][band][i] = share.a.words(a_at + band * BAND * p.a_pitch + i * a_stride);
-      UNROLLED (u32 tile = 0; tile < TILES; ++tile)
-        UNROLLED (u32 i = 0; i < LANE_COLUMNS; ++i) {
-          const u32 b_at = tile * share.tile_pitch + turn * STEPS * 1024 + b_byte;
-          codes[s][tile][i] = share.b.words(b_at + s * 1024 + i * 16);
-          scales[s][tile][i] = share.scales.word(share.scale_offset(tile, step, lane) + i * 4);
-        }
+      UNROLLED (u32 band = 0; band < BANDS; ++band) {
+        const u32 at = a_at + band * BAND * p.a_pitch;
+        if (!COALESCED) share.a.read(values[s][band], at);
+        else UNROLLED (u32 i = 0; i < 4; ++i)
+          share.a.read(values[s][band][i], at + i * BAND / 4 * p.a_pitch);
+      }
+      UNROLLED (u32 tile = 0; tile < TILES; ++tile) {
+        const u32 at = tile * share.tile_pitch + turn * STEPS * 1024 + b_byte;
+        share.b.read(codes[s][tile], at + s * 1024);
+        share.scales.read(scales[s][tile], share.scale_offset(tile, step, lane));
+      }
       keep_order();
     }
     // 2. Quantise each block of A once, and use it for every tile.
@@ -565,7 +600,7 @@ __global__ __launch_bounds__(WAVES * WAVE) void split_k(Problem p) {
       }
       const u32 keep = step * 128 + lane_block(lane) * 32 < p.k ? 0xFF : 0;  // padding may be NaN
       UNROLLED (u32 tile = 0; tile < TILES; ++tile) {
-        for (u32& scale : scales[s][tile]) scale = scale >> share.scale_shift(tile, step) & keep;
+        for (u32& scale : scales[s][tile].item) scale = scale >> share.scale_shift(tile, step) & keep;
         const Weights b = decode(codes[s][tile], scales[s][tile]);
         UNROLLED (u32 band = 0; band < BANDS; ++band) multiply(sums[band][tile], b, a[band]);
       }
@@ -598,6 +633,14 @@ const char* launch_split_k(Problem p, u32) {
 # Hopper has to decode B and round A in software, so from a few dozen rows up it needs a kernel that
 # does each once for a large tile, and keeps wgmma busy meanwhile.
 _CPP_WARPGROUP = r"""
+#ifndef STAMP
+#define STAMP(i) {}
+#endif
+#ifdef UNR
+constexpr int UNROLL_STEPS = UNR;
+#else
+constexpr int UNROLL_STEPS = 1;
+#endif
 DEVICE u32 address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
 
 struct alignas(8) Barrier {
@@ -614,22 +657,21 @@ struct alignas(8) Barrier {
   }
 };
 
-// Starts copying from a window to shared memory; past the window's end it copies zeros.
-template <int BYTES>
-DEVICE void copy_async(void* to, const Window& from, u32 at) {
-  const u32 bytes = at < from.bytes ? BYTES : 0;
-  if (BYTES == 16)
+// Starts a copy to shared memory, of zeros unless wanted.
+template <class T>
+DEVICE void copy_async(T& to, const char* from, bool wanted) {
+  if constexpr (sizeof(T) == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 ::"r"(address_of(to)), "l"(from.base + at), "r"(bytes) : "memory");
+                 ::"r"(address_of(&to)), "l"(from), "r"(wanted ? 16 : 0) : "memory");
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;"
-                 ::"r"(address_of(to)), "l"(from.base + at), "r"(bytes) : "memory");
+                 ::"r"(address_of(&to)), "l"(from), "r"(wanted ? 8 : 0) : "memory");
 }
 
 // Rounds a band's step, of which a lane holds a quarter of each block, into wgmma's operand: two
 // halves of [row][8 pieces], swizzled by row. A piece is the same pair of all four blocks.
 template <u32 ROWS>
-DEVICE void share_rounded(const Words (&values)[4], Words (&operand)[2][ROWS][8], u32 row,
+DEVICE void share_rounded(const Block& values, Words (&operand)[2][ROWS][8], u32 row,
                           u32 quarter) {
   u32 scales[4];
   UNROLLED (int block = 0; block < 4; block += 2) {
@@ -646,7 +688,9 @@ DEVICE void share_rounded(const Words (&values)[4], Words (&operand)[2][ROWS][8]
       piece.word[block] = rounded_pair(values[block], i, scales[block]);
     operand[i / 2][row][(quarter * 2 + i % 2) ^ row % 8] = piece;
   }
+#ifndef NO_FENCE
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
 }
 
 template <u32 ROWS, u32 TILES, u32 STAGES, u32 AHEAD>
@@ -666,9 +710,9 @@ __global__ __launch_bounds__((COLUMNS / 16 + ROUNDERS) * WAVE, 1) void warpgroup
   auto& memory = *(WarpgroupMemory<ROWS, TILES, STAGES, AHEAD>*)bytes;
   const u32 lane = threadIdx.x % WAVE, wave = wave_index(), split = blockIdx.z, splits = gridDim.z;
   const Share<ROWS, TILES> share{p};
-  const u32 all_steps = ceil_div(p.k, 128), step0 = all_steps * split / splits;
-  const u32 steps = all_steps * (split + 1) / splits - step0;
-  const u32 k_end = least((step0 + steps) * 128, p.k);
+  const u32 step0 = split * p.split_steps, length = least(p.k - step0 * 128, p.split_steps * 128);
+  const u32 steps = ceil_div(length, 128);
+  STAMP(0);
 
   // Called once a warp's first loads are on their way.
   auto set_up_barriers = [&] {
@@ -682,41 +726,48 @@ __global__ __launch_bounds__((COLUMNS / 16 + ROUNDERS) * WAVE, 1) void warpgroup
   };
 
   if (wave >= TILES) {
-    // Rounders take the bands of successive steps in turn, and load A_AHEAD turns ahead.
-    Words values[A_AHEAD][4];
-    auto load = [&](Words (&to)[4], u32 turn) {
-      const u32 row = turn % BANDS * BAND + lane_row(lane), k0 = (step0 + turn / BANDS) * 128;
-      const u32 at = row * p.a_pitch + k0 * 2 + lane_block(lane) * 16;
-      UNROLLED (u32 block = 0; block < 4; ++block)
-        to[block] = share.a.words((k0 + block / 2 * 64 < k_end ? at : NOWHERE) + block * 64);
+    // A rounder keeps to one band, takes every STRIDE-th step, and loads A_AHEAD of its steps ahead.
+    // Past k it rounds stale values of the same row, which meet weights of zero.
+    constexpr u32 STRIDE = ROUNDERS / BANDS;
+    const u32 row = (wave - TILES) % BANDS * BAND + lane_row(lane), first = (wave - TILES) / BANDS;
+    const char* from = share.a.base + least(row, share.rows - 1) * p.a_pitch + (step0 + first) * 256 +
+                       lane_block(lane) * 16;
+    Block values[A_AHEAD] = {};
+    auto load = [&](Block& to, u32 step) {
+      UNROLLED (u32 i = 0; i < 4; ++i) load_if_below(to[i], from + i * 64, step * 128 + i / 2 * 64, length);
+      from += STRIDE * 256;
     };
-    UNROLLED (u32 i = 0; i < A_AHEAD; ++i) load(values[i], wave - TILES + i * ROUNDERS);
+    UNROLLED (u32 i = 0; i < A_AHEAD; ++i) load(values[i], first + i * STRIDE);
+#ifdef PREFETCH
+    if (blockIdx.x < 2 && first == 0 && lane_block(lane) == 0)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from - A_AHEAD * STRIDE * 256), "r"(length * 2));
+#endif
     set_up_barriers();
-    for (u32 turn = wave - TILES;;)
-      UNROLLED (u32 i = 0; i < A_AHEAD; ++i, turn += ROUNDERS) {
-        const u32 step = turn / BANDS, stage = step % STAGES;
-        if (step >= steps) return;
-        if (step >= STAGES) memory.drained[stage].wait(step / STAGES - 1);
-        share_rounded(values[i], memory.operand[stage], turn % BANDS * BAND + lane_row(lane),
-                      lane_block(lane));
+    for (u32 step = first;;)
+      UNROLLED (u32 i = 0; i < A_AHEAD; ++i, step += STRIDE) {
+        if (step >= steps) { STAMP(2); return; }
+        if (step >= STAGES) memory.drained[step % STAGES].wait(step / STAGES - 1);
+        share_rounded(values[i], memory.operand[step % STAGES], row, lane_block(lane));
         __syncwarp();
-        if (lane == 0) memory.filled[stage].arrive();
-        load(values[i], turn + A_AHEAD * ROUNDERS);
+        if (lane == 0) memory.filled[step % STAGES].arrive();
+        if (step == first) STAMP(1);
+        load(values[i], step + A_AHEAD * STRIDE);
       }
   }
 
   // 1. Keep AHEAD steps of this warp's tile on their way to shared memory, swizzled by block.
   auto place = [](u32 block, u32 row) { return block * 16 + (row ^ (block % 2 + block / 2 * 4)); };
+  const u32 tile = least(wave, share.tiles - 1);
+  const char* next_codes = share.b.base + (tile * share.tile_pitch + step0 * 1024 + lane * 16);
+  const char* all_scales = share.scales.base + share.scale_offset(tile, 0, lane);
   auto fetch = [&](u32 step) {
     auto& to = memory.weights[wave][step % AHEAD];
-    const u32 k0 = (step0 + step) * 128;
     if (step < steps) {
-      UNROLLED (u32 half = 0; half < 2; ++half)
-        copy_async<16>(&to.codes[place(half * 2 + lane / 16, lane % 16)], share.b,
-                       wave * share.tile_pitch + k0 * 8 + half * 512 + lane * 16);
-      const bool inside = k0 + lane_block(lane) * 32 < p.k;  // padding may be NaN
-      copy_async<8>(&to.scales[lane], share.scales,
-                    inside ? share.scale_offset(wave, step0 + step, lane) : NOWHERE);
+      copy_async(to.codes[place(lane / 16, lane % 16)], next_codes, true);
+      copy_async(to.codes[place(lane / 16 + 2, lane % 16)], next_codes + 512, step * 128 + 64 < length);
+      copy_async(to.scales[lane], all_scales + (step0 + step) / 2 * 256,
+                 step * 128 + lane_block(lane) * 32 < length);  // padding may be NaN
+      next_codes += 1024;
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
@@ -725,31 +776,30 @@ __global__ __launch_bounds__((COLUMNS / 16 + ROUNDERS) * WAVE, 1) void warpgroup
 
   // 2. Decode half a step while the matrix unit works on the half before.
   Sums sums[BANDS] = {};
+#pragma unroll UNROLL_STEPS
   for (u32 step = 0; step < steps; ++step) {
     asm volatile("cp.async.wait_group %0;" ::"n"(AHEAD - 1) : "memory");
     __syncwarp();
     const auto& from = memory.weights[wave][step % AHEAD];
-    const Words codes[2] = {from.codes[place(lane_block(lane), lane_row(lane) * 2)],
-                            from.codes[place(lane_block(lane), lane_row(lane) * 2 + 1)]};
+    if (step == 0) STAMP(1);
+    const Array<Words, 2> codes = {from.codes[place(lane_block(lane), lane_row(lane) * 2)],
+                                   from.codes[place(lane_block(lane), lane_row(lane) * 2 + 1)]};
     const uint2 words = from.scales[lane];
     const u32 shift = share.scale_shift(wave, step0 + step), stage = step % STAGES;
-    const u32 scales[2] = {words.x >> shift & 0xFF, words.y >> shift & 0xFF};
+    const Array<u32, 2> scales = {words.x >> shift & 0xFF, words.y >> shift & 0xFF};
     __syncwarp();
     fetch(step + AHEAD);
     UNROLLED (u32 half = 0; half < 2; ++half) {
       asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
       if (half == 1 && step > 0 && lane == 0) memory.drained[(step - 1) % STAGES].arrive();
-      u32 weights[4][4];
-      UNROLLED (u32 i = 0; i < 16; ++i) {
-        u32& pair = weights[i / 4][i % 4];
-        pair = decoded_pair(codes[i % 2].word[i / 4], half * 2 + i / 2 % 2, scales[i % 2]);
-        asm volatile("" : "+r"(pair));  // must be complete before the fence
-      }
+      Block weights = decode_half(codes, scales, half);
+      UNROLLED (u32 i = 0; i < 16; ++i)
+        asm volatile("" : "+r"(weights[i / 4].word[i % 4]));  // to be complete before the fence
       if (half == 0) memory.filled[stage].wait(step / STAGES);
       asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
       constexpr unsigned long long SWIZZLED_ROWS = 1ull << 62 | 64ull << 32 | 1 << 16;
       const u32 operand = address_of(memory.operand[stage][half]) / 16 % (1 << 14);
-      UNROLLED (u32 i = 0; i < 4; ++i) wgmma(sums, weights[i], SWIZZLED_ROWS | (operand + i * 2));
+      UNROLLED (u32 i = 0; i < 4; ++i) wgmma(sums, weights[i].word, SWIZZLED_ROWS | (operand + i * 2));
       asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     }
   }
@@ -757,6 +807,7 @@ __global__ __launch_bounds__((COLUMNS / 16 + ROUNDERS) * WAVE, 1) void warpgroup
   for (Sums& band : sums)
     for (float& item : band.item) asm volatile("" : "+f"(item));  // not to be read before the wait
 
+  STAMP(2);
   // 3. Each tile belongs to one block of the cluster. The others send it their sums.
   if (splits > 1) {
     asm volatile("barrier.cluster.wait;" ::: "memory");
@@ -783,12 +834,15 @@ __global__ __launch_bounds__((COLUMNS / 16 + ROUNDERS) * WAVE, 1) void warpgroup
       }
   }
   UNROLLED (u32 band = 0; band < BANDS; ++band) share.write(band, wave, lane, sums[band]);
+  STAMP(3);
 }
 
 template <u32 ROWS, u32 COLUMNS, u32 ROUNDERS, u32 STAGES, u32 AHEAD, u32 A_AHEAD>
 const char* launch_warpgroup(Problem p, u32 splits) {
   constexpr u32 TILES = COLUMNS / 16;
   typedef WarpgroupMemory<ROWS, TILES, STAGES, AHEAD> Memory;
+  p.split_steps = ceil_div(p.k, 128 * splits);
+  splits = ceil_div(p.k, 128 * p.split_steps);
   const u32 letters = ceil_div(TILES, splits) * (splits - 1);
   dim3 grid(ceil_div(p.n, COLUMNS), ceil_div(p.m, ROWS), splits);
   return enqueue(warpgroup<ROWS, COLUMNS, ROUNDERS, STAGES, AHEAD, A_AHEAD>, grid,
