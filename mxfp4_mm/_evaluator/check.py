@@ -11,6 +11,14 @@ from mxfp4_mm._evaluator.chips import ChipKind
 from mxfp4_mm._evaluator.session import Session
 from mxfp4_mm._evaluator.worker import EntryFailure, Worker
 
+_ONLY_ON_THE_RUNNER = (
+    "NotImplementedError: the emulator",
+    # What torch.cuda says in a CPU, a CUDA and a ROCm build.
+    "Torch not compiled with CUDA enabled",
+    "Found no NVIDIA driver",
+    "No HIP GPUs are available",
+)
+
 
 def check(entry: Path, timeout: float) -> bool:
     """Print a line a rule, then the command that submits the entry if it keeps them all."""
@@ -58,20 +66,23 @@ def _file_breaches(entry: Path) -> Iterator[str]:
 
 def _build(entry: Path, timeout: float) -> bool:
     """Call the entry on each official shape, compiling its kernels and executing none."""
-    kernels = set()
     with Worker(entry, ChipKind.COMPILER, timeout) as worker:
         for case in official_tests() + official_benchmarks():
             terminal.progress(f"building for m={case.m} n={case.n} k={case.k}")
             try:
-                kernels.update(worker.run(Session.build, case))
+                kernels = worker.run(Session.build, case)
             except EntryFailure as failure:
-                missing = re.search(r"ModuleNotFoundError: No module named '(\w+)'", str(failure))
-                if missing and missing[1] in rules.RUNNER_MODULES:
-                    terminal.say(
-                        f"--    gfx950 build: not tried, as the entry imports "
-                        f"{missing[1]}, which only the runner has"
-                    )
+                if _is_our_limit(str(failure)):
+                    terminal.say("--    gfx950 build: not tried, as this entry needs the runner")
+                    terminal.say_indented(str(failure))
                     return True
                 mend = "mend this; `test --emulate` then also runs the kernels"
                 return _step("gfx950 build", [f"for {case.spec}", str(failure), mend])
-    return _step(f"gfx950 build: {len(kernels)} kernels for the official shapes", [])
+    return _step(f"gfx950 build (kernels: {kernels})", [])
+
+
+def _is_our_limit(cause: str) -> bool:
+    """Whether the entry stopped at something that the runner has and the emulator lacks."""
+    if missing := re.search(r"ModuleNotFoundError: No module named '(\w+)'", cause):
+        return missing[1] in rules.RUNNER_MODULES
+    return any(text in cause for text in _ONLY_ON_THE_RUNNER)

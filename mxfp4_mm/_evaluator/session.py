@@ -3,8 +3,8 @@
 import inspect
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import warnings
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -52,6 +52,8 @@ class Session:
             self._until_exit = ExitStack()
             execute = kind is not chips.ChipKind.COMPILER
             self._emulator = self._until_exit.enter_context(emulate(execute=execute))
+            if not execute:
+                self._failed_builds = _record_failed_builds()
         return chip
 
     def load(self, entry: Path) -> None:
@@ -71,12 +73,15 @@ class Session:
         self._check(self._call())
         return self._plan()
 
-    def build(self, case: Case) -> list[str]:
-        """Call the entry without checking its output, and name the kernels that it launched."""
+    def build(self, case: Case) -> int:
+        """Call the entry without checking its output, and count the kernels built so far."""
         self._generate(case)
-        with self._launches() as launches:
+        # Nothing executes, so an entry that checks its own results would warn in vain.
+        with warnings.catch_warnings(action="ignore"):
             self._call()
-        return [launch.kernel for launch in launches]
+        if self._failed_builds:
+            raise self._failed_builds[0]
+        return len({launch.assembly for launch in self._emulator.launches})
 
     def count(self, ranked: bool) -> Counts:
         """Count a further call, which is free of the first one's tuning."""
@@ -84,11 +89,10 @@ class Session:
 
         if ranked:
             self._generate_next()
-        with self._launches() as launches:
-            self._check(self._call())
+        launches = self._emulator.launches
+        launches.clear()
+        self._check(self._call())
         instructions = sum(launch.busiest_cu_instructions for launch in launches)
-        if not launches:
-            return Counts(0, *["no kernel launched"] * 2)
         return Counts(instructions, _report.summary(launches), _report.detail(launches))
 
     def time(self, ranked: bool) -> timing.Stats:
@@ -147,9 +151,20 @@ class Session:
         a, _, _, b_shuffle, b_scale_sh = self._data
         return str(best_plan(a, b_shuffle, b_scale_sh))
 
-    @contextmanager
-    def _launches(self) -> Iterator[list[Any]]:
-        launches: list[Any] = []
-        before = len(self._emulator.launches)
-        yield launches
-        launches += self._emulator.launches[before:]
+
+def _record_failed_builds() -> list[Exception]:
+    """From now on, keep what `load_inline` raises: an entry may catch it and quietly fall back."""
+    from torch.utils import cpp_extension
+
+    failures: list[Exception] = []
+    load_inline = cpp_extension.load_inline
+
+    def recording(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return load_inline(*args, **kwargs)
+        except Exception as error:
+            failures.append(error)
+            raise
+
+    cpp_extension.load_inline = recording
+    return failures
