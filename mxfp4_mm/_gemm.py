@@ -1,5 +1,7 @@
 """`gemm`, and the two torch ops behind it."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -20,7 +22,7 @@ def gemm(a: Tensor, b_shuffle: Tensor, b_scale_sh: Tensor, *, out: Tensor | None
 def _checked_rows(a: Tensor, b_shuffle: Tensor, b_scale_sh: Tensor) -> Tensor:
     if a.ndim == 0:
         raise ValueError("a is a scalar; it must have shape [..., k]")
-    rows = a if a.ndim == 2 else a.unsqueeze(0).flatten(0, -2)
+    rows = a if a.ndim == 2 else a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
     _kernels.check(rows, b_shuffle, b_scale_sh)
     return rows
 
@@ -50,7 +52,8 @@ def _gemm_out(a: Tensor, b_shuffle: Tensor, b_scale_sh: Tensor, out: Tensor) -> 
     if may_overlap or not out.is_contiguous():
         out.copy_(_kernels.multiply(rows, b_shuffle, b_scale_sh).view_as(out))
     else:
-        _kernels.multiply(rows, b_shuffle, b_scale_sh, out.view(-1, out.shape[-1]))
+        c = out if rows is a else out.view(-1, out.shape[-1])
+        _kernels.multiply(rows, b_shuffle, b_scale_sh, c)
         torch.autograd.graph.increment_version(out)  # torch cannot see a kernel's write
 
 

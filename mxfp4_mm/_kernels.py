@@ -6,6 +6,7 @@ anyway. For its C++ launches, the package's own instance of the file is built wi
 
 import ctypes
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from types import ModuleType
@@ -28,19 +29,17 @@ static thread_local CallersStream callers_stream;
 extern "C" void set_stream(CallersStream stream) { callers_stream = stream; }
 #define LAUNCH_QUEUE callers_stream
 """
+_MODULE_NAME = "_mxfp4_mm_kernels"
 _loading = threading.Lock()
 
 
 @functools.cache
-def _load_entry() -> ModuleType:
-    entry = _project.load_file(_project.path("submission"), "_mxfp4_mm_kernels")
-    vars(entry)["_CPP_PRELUDE"] = _PRELUDE
-    return entry
-
-
 def _entry() -> ModuleType:
-    with _loading:  # a cache alone lets two threads both make the first call
-        return _load_entry()
+    with _loading:  # the cache lets several threads make the first call
+        if _MODULE_NAME not in sys.modules:
+            entry = _project.load_file(_project.path("submission"), _MODULE_NAME)
+            vars(entry)["_CPP_PRELUDE"] = _PRELUDE
+        return sys.modules[_MODULE_NAME]
 
 
 def check(a: Tensor, b_shuffle: Tensor, b_scale_sh: Tensor) -> None:
