@@ -51,7 +51,8 @@ def load_file(file: Path, module_name: str) -> ModuleType:
     assert spec is not None
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
     try:
-        loader.exec_module(module)
+        # Not exec_module: its bytecode cache goes by size and whole seconds, and can miss an edit.
+        exec(loader.source_to_code(file.read_bytes(), file), vars(module))
     except BaseException:
         del sys.modules[module_name]
         raise

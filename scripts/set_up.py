@@ -59,8 +59,9 @@ def folder_of(package: str) -> Path | None:
 
 
 def pip_install(*arguments: str) -> None:
-    command = [sys.executable, "-m", "pip", "install", "--no-warn-conflicts", *arguments]
-    if subprocess.call(command):
+    # Compiling all of torch to bytecode would double the time; Python compiles what it uses.
+    options = ["--no-compile", "--no-warn-conflicts"]
+    if subprocess.call([sys.executable, "-m", "pip", "install", *options, *arguments]):
         sys.exit("set-up stopped: pip's message is above; `make setup` takes it up again")
 
 

@@ -61,9 +61,7 @@ class Session:
         self.entry_path = entry
         sys.modules["task"] = _project.load("task")
         sys.modules["reference"] = self._reference = _project.load("reference")
-        sys.dont_write_bytecode = True  # a cache goes by whole seconds, and could hide an edit
         self._entry = _project.load_file(entry, "submission")
-        sys.dont_write_bytecode = False
         if not callable(getattr(self._entry, "custom_kernel", None)):
             raise AttributeError(f"{entry.name} defines no function custom_kernel(data)")
 

@@ -28,3 +28,10 @@ def test_a_file_that_fails_to_load_leaves_no_module_behind(tmp_path):
     with pytest.raises(ZeroDivisionError):
         _project.load_file(tmp_path / "broken.py", "broken")
     assert "broken" not in sys.modules
+
+
+def test_an_edit_within_the_same_second_is_seen(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "edited", None)
+    for tile in (16, 32):
+        (tmp_path / "edited.py").write_text(f"tile = {tile}")
+        assert _project.load_file(tmp_path / "edited.py", "edited").tile == tile
