@@ -59,9 +59,7 @@ def folder_of(package: str) -> Path | None:
 
 
 def pip_install(*arguments: str) -> None:
-    # Compiling all of torch to bytecode would double the time; Python compiles what it uses.
-    options = ["--no-compile", "--no-warn-conflicts"]
-    if subprocess.call([sys.executable, "-m", "pip", "install", *options, *arguments]):
+    if subprocess.call([sys.executable, "-m", "pip", "install", "--no-warn-conflicts", *arguments]):
         sys.exit("set-up stopped: pip's message is above; `make setup` takes it up again")
 
 

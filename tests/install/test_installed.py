@@ -37,7 +37,7 @@ def new_environment(folder):
 def programs(tmp_path_factory):
     """The bin folder of a new environment that holds torch and nothing of ours."""
     programs = new_environment(tmp_path_factory.mktemp("environment"))
-    run(programs / "pip", "install", "--no-compile", "torch==2.13.0")
+    run(programs / "pip", "install", "torch==2.13.0")
     return programs
 
 
