@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import geometric_mean
 
 from mxfp4_mm._evaluator import terminal
 from mxfp4_mm._evaluator.cases import Case
-from mxfp4_mm._evaluator.reports import COUNT_UNIT, geomean, label, say_verdict
+from mxfp4_mm._evaluator.reports import COUNT_UNIT, label, say_verdict
 from mxfp4_mm._evaluator.session import Session
 from mxfp4_mm._evaluator.timing import paired_ratio
 from mxfp4_mm._evaluator.worker import EntryFailure, Worker
@@ -69,6 +70,6 @@ def _time(a: Worker, b: Worker) -> tuple[str, _Ratio]:
 
 
 def _geomean(ratios: Sequence[_Ratio]) -> _Ratio:
-    value = geomean([ratio.value for ratio in ratios])
+    value = geometric_mean([ratio.value for ratio in ratios])
     relative = [ratio.error / ratio.value for ratio in ratios if ratio.error is not None]
     return _Ratio(value, value * math.hypot(*relative) / len(ratios) if relative else None)

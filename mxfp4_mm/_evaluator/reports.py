@@ -1,9 +1,9 @@
 """The results of the four official modes, for a person or for the leaderboard's service."""
 
 import base64
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from statistics import geometric_mean
 from typing import TextIO
 
 from mxfp4_mm._evaluator import terminal
@@ -31,10 +31,6 @@ class Outcome:
 def label(index: int, cases: Sequence[Case]) -> str:
     case, total = cases[index], str(len(cases))
     return f"[{index + 1:{len(total)}}/{total}] m={case.m:<4} n={case.n:<5} k={case.k:<5}"
-
-
-def geomean(values: Sequence[float]) -> float:
-    return math.exp(sum(map(math.log, values)) / len(values)) if all(values) else 0.0
 
 
 def say_verdict(failed: int, total: int, chip: Chip) -> None:
@@ -67,9 +63,9 @@ class HumanReport:
         times = [outcome.stats.mean for outcome in outcomes if outcome.stats]
         counts = [outcome.counts.instructions for outcome in outcomes if outcome.counts]
         if len(times) == len(outcomes):
-            terminal.say(f"geomean: {geomean(times) / 1e3:.2f} us")
-        if len(counts) == len(outcomes):
-            terminal.say(f"geomean: {geomean(counts):,.0f} {COUNT_UNIT}")
+            terminal.say(f"geomean: {geometric_mean(times) / 1e3:.2f} us")
+        if len(counts) == len(outcomes) and all(counts):
+            terminal.say(f"geomean: {geometric_mean(counts):,.0f} {COUNT_UNIT}")
         failed = sum(outcome.error is not None for outcome in outcomes)
         say_verdict(failed, len(outcomes), self._chip)
 
