@@ -32,14 +32,6 @@ class Instruction:
     modifiers: dict[str, str]
     location: tuple[str, int] | None
 
-    def number(self, modifier: str, default: int = 0) -> int:
-        return int(self.modifiers[modifier], 0) if modifier in self.modifiers else default
-
-    def bits(self, modifier: str, default: int = 0) -> list[int]:
-        """A list such as `op_sel:[0,1]`, padded to four items."""
-        given = [int(bit) for bit in re.findall(r"\d", self.modifiers.get(modifier, ""))]
-        return given + [default] * (4 - len(given))
-
     @property
     def source(self) -> str | None:
         if self.location is None:

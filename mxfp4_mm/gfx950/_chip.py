@@ -10,6 +10,7 @@ import torch
 
 from . import _hip, _torch, _triton
 from ._dispatch import Dispatch
+from ._executor import Execution
 from ._launch import Launch
 from ._tensors import Span
 
@@ -35,8 +36,10 @@ class Chip:
     def _submit(self, dispatch: Dispatch) -> None:
         with self._queue:
             if self._execute:
-                raise NotImplementedError("only emulate(execute=False) is available")
-            self.launches.append(dispatch.static_facts())
+                launch = Execution(dispatch, self._protected, self._instruction_limit).run()
+            else:
+                launch = dispatch.static_facts()
+            self.launches.append(launch)
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from ._assembly import Instruction
+
 
 class KernelFault(Exception):
     """A kernel did something that is wrong, or only right by luck, on an MI355X.
@@ -13,18 +15,21 @@ class KernelFault(Exception):
     kind: str
     kernel: str
     instruction: str
-    source: str | None = None
-    workgroup: tuple[int, int, int] | None = None
-    wave: int | None = None
-    lane: int | None = None
-    tensor: str | None = None
+    workgroup: tuple[int, int, int]
+    wave: int
+    lane: int
+    source: str | None
+    tensor: str | None
 
 
 class Violation(Exception):
-    """A fault as a check sees it. The executor adds the kernel and the instruction.
+    """A fault as a check sees it. The executor adds the kernel, the workgroup and the wave.
 
     `row` counts among the waves that execute the instruction together.
     """
+
+    instruction: Instruction | None = None
+    """Set by checks that look ahead of the instruction being executed."""
 
     def __init__(
         self, kind: str, why: str, row: int = 0, lane: int | None = None, tensor: str | None = None

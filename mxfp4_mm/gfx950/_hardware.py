@@ -10,6 +10,9 @@ SCALAR_REGISTERS = 800  # a SIMD's
 LDS_BYTES = 160 * 1024
 CACHE_LINE = 128
 
+# What fresh memory and registers hold here: NaN as a float or a scale, out of range as an offset.
+POISON = 0xFF
+
 _VECTOR_GRANULE = 8
 _SCALAR_GRANULE = 16
 _LDS_GRANULE = 1280

@@ -10,8 +10,7 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-POISON = 0xFF
-"""A byte that reads as NaN in every float format with one, and far out of range as an offset."""
+from ._hardware import POISON
 
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
 

@@ -1,0 +1,112 @@
+"""Runs some of a launch's workgroups: all the waves that stand at one instruction go together."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+
+from ._assembly import Instruction
+from ._fault import Violation
+from ._isa import Step
+from ._observers.latency import Latency
+from ._observers.paths import Paths
+from ._observers.traffic import TrafficCount
+from ._observers.wait_states import Recent
+from ._observers.waits import Outstanding
+from ._program import Block, Program
+from ._waves import Array, Waves
+
+_RUNNING, _ENDED = -1, -2  # any other state is the instruction after the barrier that it waits at
+_FAIR_TURN = 64
+
+
+class Batch:
+    def __init__(self, program: Program, waves: Waves, waves_each: int, limit: int) -> None:
+        count = len(waves.indices)
+        self._program, self._waves, self._limit = program, waves, limit
+        self._ready = {0: waves.indices}  # by instruction, in order of arrival
+        self._states = np.full((count // waves_each, waves_each), _RUNNING)
+        self._checks = Paths(Outstanding(), count), Paths(Recent(), count)
+        self.latency = Paths(Latency(), count)
+        self.executed = np.zeros(count, np.int64)
+        self.barriers = np.zeros(len(self._states), np.int64)
+        self.block_runs: Counter[Block] = Counter()
+
+    def run(self, traffic: TrafficCount) -> None:
+        turn = 0
+        while self._ready:
+            turn += 1
+            # The hindmost waves go first, so that they catch up and join the others. Now and
+            # then the longest waiting do, in case the hindmost are spinning for them.
+            start = min(self._ready) if turn % _FAIR_TURN else next(iter(self._ready))
+            self._waves.select(self._ready.pop(start))
+            block = self._program.block(start)
+            taken = self._execute(block)
+            self.latency.advance(self._waves, block, traffic.scalar_tensor_loads)
+            self._continue(block, taken)
+
+    def _execute(self, block: Block) -> Array:
+        waves = self._waves
+        for check in self._checks:
+            check.advance(waves, block)
+        step: Step
+        try:
+            for step in block.steps:
+                result = step.run(waves)
+        except Violation as violation:
+            violation.instruction = step.instruction
+            raise
+        self.executed[waves.rows] += len(block.steps)
+        self.block_runs[block] += len(waves.indices)
+        return result
+
+    def _continue(self, block: Block, taken: Array) -> None:
+        indices, last = self._waves.indices, block.steps[-1].instruction
+        if block.target is not None:
+            if block.target < block.end:
+                self._check_limit(last)
+            self._make_ready(block.target, indices[taken])
+            self._make_ready(block.end, indices[~taken])
+        elif last.opcode == "s_barrier":
+            self._stop(indices, block.end)
+        elif last.opcode == "s_endpgm":
+            self._waves.lds.watch.wait(indices, 0, 0)
+            self._stop(indices, _ENDED)
+        else:
+            self._make_ready(block.end, indices)
+
+    def _make_ready(self, start: int, indices: Array) -> None:
+        if start in self._ready:
+            self._ready[start] = np.sort(np.concatenate([self._ready[start], indices]))
+        elif len(indices):
+            self._ready[start] = indices
+
+    def _stop(self, indices: Array, state: int) -> None:
+        """As on the chip, a barrier waits only for the waves that have not ended."""
+        states = self._states
+        states.flat[indices] = state
+        complete = (states != _RUNNING).all(axis=1) & (states >= 0).any(axis=1)
+        released = np.flatnonzero(complete[:, None] & (states >= 0))
+        if len(released):
+            self.barriers += complete
+            self._waves.lds.watch.pass_barrier(released)
+            starts = states.flat[released]
+            states.flat[released] = _RUNNING
+            for start in np.unique(starts):
+                self._make_ready(int(start), released[starts == start])
+
+    def _check_limit(self, branch: Instruction) -> None:
+        executed = self.executed[self._waves.rows]
+        if executed.max() <= self._limit:
+            return
+        row = int(executed.argmax())
+        others = self._states[self._waves.indices[row] // self._states.shape[1]]
+        kind = "endless kernel"
+        why = f"the wave is still looping after {self._limit:,} instructions"
+        if others.max() >= 0:
+            kind, barrier = "stuck barrier", self._program.instructions[others.max() - 1]
+            why += f", while wave {others.argmax()} waits for it at {barrier}"
+        violation = Violation(kind, why, row)
+        violation.instruction = branch
+        raise violation

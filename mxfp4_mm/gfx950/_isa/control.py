@@ -1,0 +1,61 @@
+"""Branches, waits and barriers. A branch returns whether each wave takes it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .._fault import Violation
+from .._waves import Waves
+from .decoder import Operands, Run, Unit, decodes
+
+_CONDITIONS = {
+    **{"scc0": ("scc", False), "scc1": ("scc", True), "vccz": ("vcc", False)},
+    **{"vccnz": ("vcc", True), "execz": ("exec", False), "execnz": ("exec", True)},
+}
+
+
+@decodes(Unit.CONTROL, *(f"s_cbranch_{condition}" for condition in _CONDITIONS))
+def _conditional_branch(op: Operands) -> Run:
+    register, when_set = _CONDITIONS[op.step.instruction.opcode.removeprefix("s_cbranch_")]
+    read = op.dwords(register, 1 if register == "scc" else 2)
+    return lambda waves: read(waves).any(axis=(0, 2)) == when_set
+
+
+@decodes(Unit.CONTROL, "s_branch")
+def _branch(op: Operands) -> Run:
+    return lambda waves: np.ones(len(waves.indices), bool)
+
+
+# The executor acts on the first two. The others bear only on time and caches.
+@decodes(Unit.CONTROL, "s_endpgm", "s_barrier")
+@decodes(Unit.SCALAR, "s_sleep", "s_setprio", "s_wakeup", "s_icache_inv", "s_set_gpr_idx_off")
+@decodes(Unit.SCALAR, "s_dcache_inv", "s_dcache_wb")
+@decodes(Unit.VECTOR, "v_nop")
+def _nothing(op: Operands) -> Run:
+    return lambda waves: None
+
+
+@decodes(Unit.SCALAR, "s_nop")
+def _nop(op: Operands) -> Run:
+    op.step.wait_states = (int(op.expect(1)[0], 0) & 15) + 1
+    return _nothing(op)
+
+
+@decodes(Unit.SCALAR, "s_waitcnt")
+def _wait(op: Operands) -> Run:
+    op.modifier("expcnt")
+    vector, other = op.number("vmcnt", 63), op.number("lgkmcnt", 15)
+    if op.texts:
+        encoded = int(op.texts[0], 0)
+        vector, other = encoded & 15 | encoded >> 10 & 48, encoded >> 8 & 15
+    # A counter's largest value means "do not wait".
+    counts = op.step.waits_for = (None if vector == 63 else vector, None if other == 15 else other)
+    return lambda waves: waves.lds.watch.wait(waves.indices, *counts)
+
+
+@decodes(Unit.SCALAR, "s_trap", "s_sethalt")
+def _trap(op: Operands) -> Run:
+    def run(waves: Waves) -> None:
+        raise Violation("trap", "the kernel stopped itself, as a failed assertion does")
+
+    return run

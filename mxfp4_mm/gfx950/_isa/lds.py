@@ -1,0 +1,109 @@
+"""Reads, writes and atomics on the LDS."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from .._waves import Array, Waves
+from .alu import then
+from .decoder import Operands, Reader, Run, Unit, decodes
+from .transfer import FLOAT_ATOMICS, Atomic, atomic, integer_atomics, loaded, stored
+
+
+def _addresses(op: Operands, text: str, stride: int = 0) -> Reader:
+    """As [waves, parts, lanes]. With a stride there are two parts, each with its own offset."""
+    names = ("offset0", "offset1") if stride else ("offset",)
+    offsets = np.array([[op.number(name) * (stride or 1)] for name in names], np.uint32)
+    return then(op.dword(text), lambda base: base[:, None] + offsets)
+
+
+def _read(size: int, stride: int, signed: bool, half: str, op: Operands) -> Run:
+    target, text = op.expect(2)
+    addresses = _addresses(op, text, stride)
+    write = loaded(op, target, 2 * size if stride else size, signed, half)
+
+    def run(waves: Waves) -> None:
+        data = waves.lds.read(waves, op.step, addresses(waves), size)
+        write(waves, np.concatenate([data[:, 0], data[:, 1]], axis=2) if stride else data[:, 0])
+
+    return run
+
+
+def _read_transposed(width: int, op: Operands) -> Run:
+    """Sixteen lanes read a matrix of 16 columns row by row, and each receives one column."""
+    target, text = op.expect(2)
+    addresses, write = _addresses(op, text), loaded(op, target, 8)
+
+    def run(waves: Waves) -> None:
+        data = waves.lds.read(waves, op.step, addresses(waves), 8)
+        items = np.stack([data & 15, data >> 4], axis=-1) if width == 4 else data
+        items = items.view(np.uint16) if width == 16 else items
+        columns = items.reshape(-1, 64 // width, 16).swapaxes(1, 2).copy()
+        if width == 4:
+            columns = columns[..., ::2] | columns[..., 1::2] << 4
+        write(waves, columns.view(np.uint8).reshape(len(data), -1, 8))
+
+    return run
+
+
+def _write(size: int, stride: int, half: str, op: Operands) -> Run:
+    text, *texts = op.expect(3 if stride else 2)
+    addresses = _addresses(op, text, stride)
+    parts = [stored(op, part, size, half) for part in texts]
+    return lambda waves: waves.lds.write(
+        waves, op.step, addresses(waves), np.stack([part(waves) for part in parts], axis=1)
+    )
+
+
+def _atomic(kind: Atomic, returns: bool, op: Operands) -> Run:
+    text, *texts = op.texts[returns:]
+    addresses = _addresses(op, text)
+    # A compare-and-store names the expected value first.
+    parts = [stored(op, part, np.dtype(kind[0]).itemsize) for part in reversed(texts)]
+
+    def values(waves: Waves) -> Array:
+        return np.concatenate([part(waves) for part in parts], axis=2)
+
+    return atomic(
+        op,
+        kind,
+        values,
+        op.texts[0] if returns else None,
+        lambda waves, *rest: waves.lds.update(waves, op.step, addresses(waves), *rest),
+    )
+
+
+forms = {}
+for size in (4, 8, 12, 16):
+    forms[f"read_b{8 * size}"] = partial(_read, size, 0, False, "")
+for size in (1, 2, 4, 8, 12, 16):
+    forms[f"write_b{8 * size}"] = partial(_write, size, 0, "")
+for size in (1, 2):
+    forms[f"write_b{8 * size}_d16_hi"] = partial(_write, size, 0, "d16_hi")
+    for sign in "ui":
+        for half in ("", "d16", "d16_hi"):
+            name = f"read_{sign}{8 * size}_{half}".rstrip("_")
+            forms[name] = partial(_read, size, 0, sign == "i", half)
+for size in (4, 8):
+    for name, stride in (("2", size), ("2st64", 64 * size)):
+        forms[f"read{name}_b{8 * size}"] = partial(_read, size, stride, False, "")
+        forms[f"write{name}_b{8 * size}"] = partial(_write, size, stride, "")
+for width in (4, 8, 16):
+    forms[f"read_b64_tr_b{width}"] = partial(_read_transposed, width)
+
+_NAMES = {
+    **{"swap": "wrxchg_b", "cmpswap": "cmpst_b", "and": "and_b", "or": "or_b", "xor": "xor_b"},
+    **{"umin": "min_u", "umax": "max_u", "smin": "min_i", "smax": "max_i"},
+}
+atomics = dict(FLOAT_ATOMICS)
+for width, types in ((32, (np.uint32, np.int32)), (64, (np.uint64, np.int64))):
+    for name, kind in integer_atomics(*types).items():
+        atomics[f"{_NAMES.get(name, f'{name}_u')}{width}"] = kind
+for name, kind in atomics.items():
+    forms[name] = partial(_atomic, kind, False)
+    forms["_rtn_".join(name.rsplit("_", 1))] = partial(_atomic, kind, True)
+
+for name, decoder in forms.items():
+    decodes(Unit.LDS, f"ds_{name}")(decoder)

@@ -1,0 +1,194 @@
+"""Scalar, global, buffer and scratch memory instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from .._fault import unsupported
+from .._waves import LANE, Array, Waves
+from .decoder import Operands, Run, Unit, decodes
+from .transfer import FLOAT_ATOMICS, Atomic, atomic, integer_atomics, loaded, stored
+
+Addressing = Callable[[Waves], tuple[Array, Array]]
+"""Each lane's address, and how many bytes it moves: none if inactive, fewer if out of range."""
+
+_DWORDS = {"dword": 4, "dwordx2": 8, "dwordx3": 12, "dwordx4": 16}
+_SWIZZLED, _ADDS_LANE = 1 << 31, 1 << 23  # in a buffer descriptor's second and fourth word
+
+
+def _lengths(waves: Waves, size: int) -> Array:
+    return waves.only_active(np.full((1, 1), size, np.int8))
+
+
+def _global(op: Operands, texts: list[str], size: int) -> Addressing:
+    offset = op.number("offset")
+    if texts[1:] in ([], ["off"]):
+        base, index = op.qword(texts[0]), op.dword("0")
+    else:
+        base, index = op.qword(texts[1]), op.dword(texts[0])
+    return lambda waves: (base(waves).view(np.int64) + offset + index(waves), _lengths(waves, size))
+
+
+def _scratch(op: Operands, texts: list[str], size: int) -> Addressing:
+    offset = op.number("offset")
+    first, second = (op.dword("0" if text == "off" else text) for text in texts)
+    return lambda waves: (
+        waves.spread((first(waves) + second(waves)).view(np.int32).astype(np.int64) + offset),
+        _lengths(waves, size),
+    )
+
+
+def _buffer(op: Operands, texts: list[str], size: int) -> Addressing:
+    lane_offset = op.dword(texts[0] if op.modifier("offen") else "0")
+    descriptor, wave_offset = op.dwords(texts[1], 4), op.dword(texts[2])
+    immediate, unit = op.number("offset"), min(size, 4)
+
+    def addressing(waves: Waves) -> tuple[Array, Array]:
+        low, high, records, flags = descriptor(waves).astype(np.int64)
+        if (high & _SWIZZLED | flags & _ADDS_LANE).any():
+            raise unsupported("swizzled buffers, or those that add the lane's number")
+        # The guide leaves the scalar offset out of the range check, but the chip does not.
+        offset = waves.spread(wave_offset(waves).astype(np.int64) + immediate + lane_offset(waves))
+        lengths = _lengths(waves, size)
+        if offset.max() + size > records.min():
+            lengths = np.minimum(lengths, np.maximum(records - offset & -unit, 0)).astype(np.int8)
+        return ((high & 0xFFFF) << 32 | low) + offset, lengths
+
+    return addressing
+
+
+_ADDRESSING = {"global": _global, "flat": _global, "scratch": _scratch, "buffer": _buffer}
+
+
+def _addressing(space: str, op: Operands, texts: list[str], size: int) -> Addressing:
+    for cache_policy in ("sc0", "sc1", "nt"):
+        op.modifier(cache_policy)
+    addressing = _ADDRESSING[space](op, texts, size)
+
+    def issue(waves: Waves) -> tuple[Array, Array]:
+        waves.lds.watch.count_vector_memory(waves.rows)
+        return addressing(waves)
+
+    return issue
+
+
+def _data_and_address(space: str, texts: list[str]) -> tuple[str, list[str]]:
+    """Buffer instructions name the data first, and the others second."""
+    return (texts[0], texts[1:]) if space == "buffer" else (texts[1], [texts[0], *texts[2:]])
+
+
+def _load(space: str, size: int, signed: bool, half: str, op: Operands) -> Run:
+    if op.modifier("lds"):
+        return _load_to_lds(space, size, signed, op)
+    addressing = _addressing(space, op, op.texts[1:], size)
+    write = loaded(op, op.texts[0], size, signed, half)
+    op.step.loads = space != "scratch"
+
+    def run(waves: Waves) -> None:
+        memory = waves.scratch if space == "scratch" else waves.memory
+        write(waves, memory.load(waves, op.step, *addressing(waves), size))
+
+    return run
+
+
+def _load_to_lds(space: str, size: int, signed: bool, op: Operands) -> Run:
+    addressing = _addressing(space, op, op.texts, size)
+    base = op.dword("m0")
+    offsets = op.number("offset") + LANE * (16 if size > 4 else 4)
+    op.step.loads = op.step.to_lds = True
+
+    def run(waves: Waves) -> None:
+        data = waves.memory.load(waves, op.step, *addressing(waves), size)
+        if size < 4:
+            data = data.view(f"{'i' if signed else 'u'}{size}").astype(np.uint32).view(np.uint8)
+        addresses = ((base(waves) & 0x3FFFF) + offsets).astype(np.uint32)
+        waves.lds.write(waves, op.step, addresses[:, None], data[:, None])
+
+    return run
+
+
+def _store(space: str, size: int, half: str, op: Operands) -> Run:
+    text, texts = _data_and_address(space, op.texts)
+    addressing, data = _addressing(space, op, texts, size), stored(op, text, size, half)
+    if size > 8 and not (space == "buffer" and op.registers(texts[2])):
+        op.step.stored = op.registers(text)
+
+    def run(waves: Waves) -> None:
+        memory = waves.scratch if space == "scratch" else waves.memory
+        memory.store(waves, op.step, *addressing(waves), data(waves))
+
+    return run
+
+
+def _atomic(space: str, kind: Atomic, compares: bool, op: Operands) -> Run:
+    size = np.dtype(kind[0]).itemsize
+    returns = op.step.loads = bool(op.modifier("sc0"))
+    text, texts = _data_and_address(space, op.texts[returns and space != "buffer" :])
+    target = op.texts[0] if returns else None
+    if returns and compares and space == "buffer":  # the old value replaces the new one alone
+        first = int(text[2:].split(":")[0])
+        target = f"{text[0]}[{first}:{first + size // 4 - 1}]"
+    addressing = _addressing(space, op, texts, size)
+    return atomic(
+        op,
+        kind,
+        stored(op, text, size * (1 + compares)),
+        target,
+        lambda waves, *rest: waves.memory.update(waves, op.step, *addressing(waves), *rest),
+    )
+
+
+@decodes(Unit.VECTOR_MEMORY, "buffer_wbl2", "buffer_inv")
+def _cache_control(op: Operands) -> Run:
+    op.modifier("sc0"), op.modifier("sc1")
+    return lambda waves: waves.lds.watch.count_vector_memory(waves.rows)
+
+
+@decodes(Unit.SCALAR_MEMORY, "s_load_dword", *(f"s_load_dwordx{n}" for n in (2, 4, 8, 16)))
+def _scalar_load(op: Operands) -> Run:
+    target, base_text, offset_text = op.expect(3)
+    count = int(op.step.instruction.opcode.partition("x")[2] or 1)
+    base, offset, immediate = op.qword(base_text), op.dword(offset_text), op.number("offset")
+    signed = np.uint32 if op.registers(offset_text) else np.int32
+    write = loaded(op, target, 4 * count)
+    op.modifier("glc")
+
+    def run(waves: Waves) -> None:
+        address = base(waves).view(np.int64) + offset(waves).view(signed) + immediate & ~3
+        lengths = np.full(address.shape, 4 * count, np.int8)
+        write(waves, waves.memory.load(waves, op.step, address, lengths, 4 * count))
+
+    return run
+
+
+atomics = {
+    **integer_atomics(np.uint32, np.int32),
+    **{f"{name}_x2": kind for name, kind in integer_atomics(np.uint64, np.int64).items()},
+    **FLOAT_ATOMICS,
+}
+for space in _ADDRESSING:
+    forms = {}
+    for name, size in _DWORDS.items():
+        forms[f"load_{name}"] = partial(_load, space, size, False, "")
+        forms[f"store_{name}"] = partial(_store, space, size, "")
+    for name, size in (("byte", 1), ("short", 2)):
+        forms[f"store_{name}"] = partial(_store, space, size, "")
+        forms[f"store_{name}_d16_hi"] = partial(_store, space, size, "d16_hi")
+        for sign in "us":
+            forms[f"load_{sign}{name}"] = partial(_load, space, size, sign == "s", "")
+            if space == "global":
+                forms[f"load_lds_{sign}{name}"] = partial(_load_to_lds, space, size, sign == "s")
+    for name, size in (("ubyte", 1), ("sbyte", 1), ("short", 2)):
+        for half in ("d16", "d16_hi"):
+            forms[f"load_{name}_{half}"] = partial(_load, space, size, name == "sbyte", half)
+    if space == "global":
+        for name in ("dword", "dwordx3", "dwordx4"):
+            forms[f"load_lds_{name}"] = partial(_load_to_lds, space, _DWORDS[name], False)
+    if space != "scratch":
+        for name, kind in atomics.items():
+            forms[f"atomic_{name}"] = partial(_atomic, space, kind, "cmpswap" in name)
+    for name, decoder in forms.items():
+        decodes(Unit.VECTOR_MEMORY, f"{space}_{name}")(decoder)

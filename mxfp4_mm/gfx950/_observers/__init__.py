@@ -1,0 +1,1 @@
+"""The checks and the counters. They watch execution and never change it."""

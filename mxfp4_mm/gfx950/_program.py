@@ -1,0 +1,103 @@
+"""A kernel's code, decoded block by block as waves reach it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ._assembly import Instruction, Kernel
+from ._fault import Violation, unsupported
+from ._isa import Step, Unit, decode
+from ._isa.decoder import Context
+from ._memory import CONSTANTS, slot_address
+from ._waves import EXEC
+
+_ALIGNMENT = 64
+
+
+@dataclass(eq=False)
+class Block:
+    """Instructions that run straight through, under one EXEC mask."""
+
+    steps: list[Step]
+    end: int
+    """The index of the instruction after the last."""
+    target: int | None
+    """Where the last one branches to."""
+
+
+class Program:
+    def __init__(self, kernel: Kernel) -> None:
+        self.instructions, self._labels = kernel.instructions()
+        self._descriptor = kernel.descriptor
+        self._targets = {self._target(instruction) for instruction in self.instructions}
+        self._blocks: dict[int, Block] = {}
+        self._symbols: dict[str, int] = {}
+        self.constants = b""
+        for symbol in sorted(set(re.findall(r"([\w.$]+)@rel32@lo", kernel.text))):
+            if (table := kernel.constant(symbol)) is not None:
+                self._symbols[symbol] = slot_address(CONSTANTS) + len(self.constants)
+                self.constants += table + bytes(-len(table) % _ALIGNMENT)
+        self.may_spin = any(
+            "atomic" in it.opcode
+            or it.opcode == "s_sleep"
+            or ("load" in it.opcode and "sc1" in it.modifiers)
+            for it in self.instructions
+        )
+        """Whether a workgroup might wait for another one."""
+
+    def block(self, start: int) -> Block:
+        if start not in self._blocks:
+            self._blocks[start] = self._decode(start)
+        return self._blocks[start]
+
+    def in_loop(self, instruction: Instruction) -> bool:
+        start = self.instructions.index(instruction)
+        reached, frontier = set(), self._successors(start)
+        while frontier and start not in reached:
+            index = frontier.pop()
+            if index not in reached and index < len(self.instructions):
+                reached.add(index)
+                frontier += self._successors(index)
+        return start in reached
+
+    def _target(self, instruction: Instruction) -> int | None:
+        is_branch = instruction.opcode.startswith(("s_branch", "s_cbranch"))
+        return self._labels.get(instruction.operands[0]) if is_branch else None
+
+    def _successors(self, index: int) -> list[int]:
+        instruction = self.instructions[index]
+        target = self._target(instruction)
+        falls_through = instruction.opcode not in ("s_branch", "s_endpgm")
+        return [index + 1] * falls_through + ([] if target is None else [target])
+
+    def _decode(self, start: int) -> Block:
+        steps, indexed = [], ""
+        for index in range(start, len(self.instructions)):
+            instruction = self.instructions[index]
+            step = decode(instruction, Context(self._descriptor, self._symbols, indexed))
+            steps.append(step)
+            if instruction.opcode == "s_set_gpr_idx_on":
+                indexed = instruction.operands[1]
+            elif instruction.opcode == "s_set_gpr_idx_off":
+                indexed = ""
+            if step.unit is Unit.CONTROL or step.writes >> EXEC & 3 or index + 1 in self._targets:
+                target = self._target(instruction)
+                if indexed:
+                    violation = unsupported("register indexing that outlasts a block")
+                elif target is None and "branch" in instruction.opcode:
+                    violation = unsupported("a branch to anything but a label in the kernel")
+                else:
+                    return Block(steps, index + 1, target)
+                break
+        else:
+            violation = Violation(
+                "endless kernel", "the wave runs past the kernel's last instruction"
+            )
+            instruction = self.instructions[-1]
+        violation.instruction = instruction
+        raise violation
+
+
+program_of = lru_cache(maxsize=64)(Program)

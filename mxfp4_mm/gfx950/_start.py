@@ -1,0 +1,66 @@
+"""What a kernel finds when it starts: its arguments in memory, and its first registers."""
+
+from __future__ import annotations
+
+import math
+import struct
+
+import numpy as np
+
+from ._dispatch import Dispatch
+from ._hardware import LANES
+from ._memory import ARGUMENTS, PACKET, GlobalMemory, slot_address
+from ._waves import EXEC, SCC, Array, Waves, mask_of
+
+# The SGPRs that a kernel's descriptor can ask for, in order, and the slots that they point to.
+_USER_SGPRS = (("dispatch_ptr", PACKET), ("queue_ptr", 0), ("kernarg_segment_ptr", ARGUMENTS))
+_PADDING = 64  # compilers widen the last load of the arguments
+
+
+def place_arguments(dispatch: Dispatch, memory: GlobalMemory) -> bytes:
+    """Maps the tensors, and returns the argument segment as the kernel sees it."""
+    segment = bytearray(dispatch.arguments) + bytes(_PADDING)
+    for offset, name, span in dispatch.pointers:
+        (pointer,) = struct.unpack_from("<Q", segment, offset)
+        struct.pack_into("<Q", segment, offset, memory.map(name, span) + pointer - span.start)
+    hidden = {"hidden_dynamic_lds_size": dispatch.dynamic_lds, "hidden_grid_dims": 3}
+    for axis, count, size in zip("xyz", dispatch.grid, dispatch.block, strict=True):
+        hidden |= {f"hidden_block_count_{axis}": count, f"hidden_group_size_{axis}": size}
+    for offset, size, kind in dispatch.kernel.arguments:
+        if kind in hidden:
+            segment[offset : offset + size] = hidden[kind].to_bytes(size, "little")
+    threads = (count * size for count, size in zip(dispatch.grid, dispatch.block, strict=True))
+    packet = struct.pack("<4x3H2x3I4xI32x", *dispatch.block, *threads, dispatch.lds_bytes)
+    memory.place(ARGUMENTS, "the arguments", bytes(segment))
+    memory.place(PACKET, "the dispatch packet", packet)
+    return bytes(segment)
+
+
+def set_registers(waves: Waves, dispatch: Dispatch, segment: bytes, workgroup_of: Array) -> None:
+    descriptor = dispatch.kernel.descriptor
+    values: list[int | Array] = []
+    for name, slot in _USER_SGPRS:
+        if descriptor.get(f"user_sgpr_{name}"):
+            values += reversed(divmod(slot_address(slot), 1 << 32))
+    values += [0, 0] * descriptor.get("user_sgpr_dispatch_id", 0)
+    values += [dispatch.kernel.metadata["private_segment_fixed_size"]] * descriptor.get(
+        "user_sgpr_private_segment_size", 0
+    )
+    preloaded = descriptor.get("user_sgpr_kernarg_preload_length", 0)
+    skipped = descriptor.get("user_sgpr_kernarg_preload_offset", 0)
+    values += struct.unpack_from(f"<{preloaded}I", segment, 4 * skipped)
+    values += [0] * (descriptor.get("user_sgpr_count", 0) - len(values))
+    position = np.unravel_index(workgroup_of, dispatch.grid, order="F")
+    for axis, index in zip("xyz", position, strict=True):
+        if descriptor[f"system_sgpr_workgroup_id_{axis}"]:
+            values.append(index[:, None])
+    for register, value in enumerate(values):
+        waves.scalar[register] = value
+
+    width, height, _ = dispatch.block
+    thread = np.arange(len(workgroup_of) * LANES) % (dispatch.waves_per_workgroup * LANES)
+    thread = thread.reshape(-1, LANES)
+    x, y, z = thread % width, thread // width % height, thread // (width * height)
+    waves.vector[0] = x | y << 10 | z << 20
+    waves.scalar[EXEC : EXEC + 2] = mask_of(thread < math.prod(dispatch.block))
+    waves.scalar[SCC] = 1
