@@ -1,5 +1,6 @@
 """What the worker process does with an entry: import it, call it, check it and measure it."""
 
+import functools
 import inspect
 import sys
 import time
@@ -157,6 +158,7 @@ def _record_failed_builds() -> list[Exception]:
     failures: list[Exception] = []
     load_inline = cpp_extension.load_inline
 
+    @functools.wraps(load_inline)
     def recording(*args: Any, **kwargs: Any) -> Any:
         try:
             return load_inline(*args, **kwargs)
