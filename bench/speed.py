@@ -78,7 +78,7 @@ def measure(case: TestSpec, contenders: Mapping[str, Contender]) -> Row:
     calls, untimed = checked_calls(contenders, data)
     row = Row("{m} x {n} x {k}".format(**case), gpu_us=cold_medians_us(calls), untimed=untimed)
     if OURS in calls:
-        row.plan = repr(submission.best_plan(data[0], data[3], data[4]))
+        row.plan = str(submission.best_plan(data[0], data[3], data[4]))
     row.host_us = {name: host_median_us(calls[name]) for name in (OURS, GEMM) if name in calls}
     return row
 

@@ -4,7 +4,6 @@ Two GPUs talk through NCCL. With one, the ranks share it; with none, each runs t
 on the virtual MI355X. Both of those use gloo.
 """
 
-import contextlib
 import tempfile
 from pathlib import Path
 
@@ -12,8 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mxfp4_mm import MXFP4Linear, quantize
-from mxfp4_mm.gfx950 import emulate
+from mxfp4_mm import MXFP4Linear, gfx950, quantize
 
 RANKS = 2
 BATCH, IN_FEATURES, OUT_FEATURES = 8, 512, 256
@@ -42,8 +40,7 @@ def run_rank(rank: int, rendezvous: Path) -> None:
 
     backend = "nccl" if gpus >= RANKS else "gloo"
     dist.init_process_group(backend, rendezvous.as_uri(), world_size=RANKS, rank=rank)
-    chip: contextlib.AbstractContextManager = torch.cuda.device(device) if gpus else emulate()
-    with chip:
+    with torch.cuda.device(device) if gpus else gfx950.emulate():
         split = column_parallel(x, codes, scales, bias)
         whole = MXFP4Linear.from_quantized(codes, scales, bias)(x)
     dist.destroy_process_group()

@@ -10,7 +10,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import mxfp4_mm
-from mxfp4_mm import gemm
+from mxfp4_mm import _kernels, gemm
 
 
 @pytest.fixture(params=["plain torch", "kernels"])
@@ -25,6 +25,34 @@ def test_leading_dimensions_are_kept(operands, any_device, leading):
     out = torch.full_like(expected, torch.nan)
     assert gemm(*arguments, out=out) is out
     assert torch.equal(out, expected)
+
+
+def test_cpu_tensors_reach_the_kernels_only_inside_emulate(operands):
+    pytest.importorskip("ziglang", reason="the emulator builds C++ with ziglang")
+    arguments, expected = operands(4, 512)
+    with mxfp4_mm.gfx950.emulate() as chip:
+        gemm(*arguments)
+        chip.launches.clear()
+        assert torch.equal(gemm(*arguments), expected)
+    assert torch.equal(gemm(*arguments), expected)
+    (launch,) = chip.launches
+    assert launch.kernel.startswith("split_k<")
+
+
+def test_the_triton_kernels_serve_when_the_cpp_does_not_build(operands, monkeypatch):
+    monkeypatch.setattr(_kernels._entry(), "_cpp_builds", lambda arch: False)
+    monkeypatch.delattr(_kernels._entry(), "_extension")
+    arguments, expected = operands(4, 512)
+    with mxfp4_mm.gfx950.emulate():
+        assert torch.equal(gemm(*arguments), expected)
+
+
+def test_a_nan_weight_makes_only_its_own_column_nan(any_device):
+    a, weight = (torch.ones(rows, 512, dtype=torch.bfloat16, device=any_device) for rows in (4, 64))
+    weight[5, 100] = torch.nan
+    c = gemm(a, *mxfp4_mm.pack_weights(weight))
+    assert c[:, 5].isnan().all()
+    assert (c == 512).sum() == 4 * 63
 
 
 def test_native_dtypes_and_strided_batches(operands, any_device):

@@ -24,17 +24,17 @@ def replayed_on_doubled_input(a, weights):
     return c.unique().tolist()
 
 
-def test_a_graph_captures_a_tuned_shape():
-    a, weights = ones(4, 512), pack_weights(ones(64, 512))
-    gemm(a, *weights)
-    assert replayed_on_doubled_input(a, weights) == [1024]
-
-
 @pytest.mark.parametrize(("m", "k"), [(4, 512), (16, 2048), (64, 1024)])
 def test_a_graph_captures_a_shapes_first_call_and_leaves_it_untuned(m, k):
     a, weights = ones(m, k), pack_weights(ones(208, k))
     assert replayed_on_doubled_input(a, weights) == [2 * k]
     assert _kernels._entry()._remembered_plan(a, weights[0]) is None
+
+
+def test_a_graph_captures_a_tuned_shape():
+    a, weights = ones(4, 512), pack_weights(ones(64, 512))
+    gemm(a, *weights)
+    assert replayed_on_doubled_input(a, weights) == [1024]
 
 
 @pytest.mark.parametrize(("m", "k"), [(16, 2048), (64, 1024)])
