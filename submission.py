@@ -21,13 +21,14 @@ import ctypes
 import fcntl
 import functools
 import hashlib
+import math
 import os
 import sys
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -262,6 +263,10 @@ typedef unsigned u32;
 struct alignas(16) Words { u32 word[4]; };   // 8 bf16 values, or a block of 32 codes
 struct alignas(16) Sums { float item[4]; };  // a lane's share of a fragment: one band by one tile
 
+DEVICE void operator+=(Sums& sums, const Sums more) {
+  UNROLLED (u32 i = 0; i < 4; ++i) sums.item[i] += more.item[i];
+}
+
 template <class T, u32 N> struct Array {
   T item[N];
   DEVICE T& operator[](u32 i) { return item[i]; }
@@ -382,29 +387,23 @@ DEVICE u32 group_down() { return blockIdx.y; }
 DEVICE void keep_order() { asm volatile("" ::: "memory"); }
 DEVICE void sync_wave() { __syncwarp(); }
 
+// Predicated by hand, or the compiler works each address out again under its condition.
 #define IF_BELOW(x, y, instruction) \
   "{ .reg .pred below; setp.lt.u32 below, %" #x ", %" #y "; @below " instruction "; }"
-
-DEVICE void load_if_below(Words& to, const char* from, u32 x, u32 limit) {
-  asm volatile(IF_BELOW(5, 6, "ld.global.v4.u32 {%0, %1, %2, %3}, [%4]")
-               : "+r"(to.word[0]), "+r"(to.word[1]), "+r"(to.word[2]), "+r"(to.word[3])
-               : "l"(from), "r"(x), "r"(limit));
-}
 
 struct Window {
   const char* base;
   u32 bytes;
-  DEVICE Window(const char* base, u32 bytes) : base(base), bytes(bytes) {}
   template <class T> DEVICE void read(T& got, u32 at) const {
     got = {};
     u32* word = (u32*)&got;
-    // Predicated by hand: the compiler would work the address out again under each condition.
     if constexpr (sizeof(T) == 8)
       asm volatile(IF_BELOW(3, 4, "ld.global.v2.u32 {%0, %1}, [%2]")
                    : "+r"(word[0]), "+r"(word[1]) : "l"(base + at), "r"(at), "r"(bytes));
-    else
-      UNROLLED (u32 i = 0; i < sizeof(T) / 16; ++i)
-        load_if_below(((Words*)&got)[i], base + at + i * 16, at, bytes);
+    UNROLLED (u32 i = 0; i < sizeof(T) / 16; ++i, word += 4)
+      asm volatile(IF_BELOW(5, 6, "ld.global.v4.u32 {%0, %1, %2, %3}, [%4]")
+                   : "+r"(word[0]), "+r"(word[1]), "+r"(word[2]), "+r"(word[3])
+                   : "l"(base + at + i * 16), "r"(at), "r"(bytes));
   }
 };
 
@@ -444,30 +443,30 @@ DEVICE u32 rounded_pair(const Words& eight, int i, u32 scale) {
   return minus(x, pivot);
 }
 
-// Half of a lane's two blocks of weights, as four matrix operands: of each word, codes i and i + 4
-// for two values of i. In bf16's lowest exponent bits, a code reads as its value * 2^-126.
-DEVICE Block decode_half(const Array<Words, 2>& codes, const Array<u32, 2>& scales, u32 half) {
-  Block out;
-  UNROLLED (u32 i = 0; i < 8; ++i) {
-    const u32 word = codes[i % 2].word[i / 2], factor = both((least(scales[i % 2], 130) + 124) << 7);
+// A lane's two blocks of weights as eight operands. Operand [h][w] has, of word w, codes i and
+// i + 4 for i = 2 h and 2 h + 1. In bf16's lowest exponent bits a code reads as its value * 2^-126.
+typedef Array<Block, 2> Weights;
+DEVICE Weights decode(const Array<Words, 2>& codes, const Array<u32, 2>& scales, bool live = true) {
+  Weights out;
+  UNROLLED (u32 i = 0; i < 16; ++i) {
+    const u32 half = i / 8, w = i / 2 % 4, column = i % 2, word = codes[column].word[w];
+    const u32 factor = least(scales[column], 130) * both(1 << 7) + (live ? both(124 << 7) : 0);
     u32 apart;  // the signs, moved away from their magnitudes
     asm("lop3.b32 %0, %1, %2, 0x01DC01DC, 0xE4;"
         : "=r"(apart) : "r"(half ? word >> 6 : word << 2), "r"(half ? word : word << 8));
-    out[i / 2].word[i % 2] = times(apart << 4 & both(0x81C0), factor);
-    out[i / 2].word[i % 2 + 2] = times(apart & both(0x81C0), factor);
+    out[half][w].word[column] = times(apart << 4 & both(0x81C0), factor);
+    out[half][w].word[column + 2] = times(apart & both(0x81C0), factor);
   }
-#ifndef ONE_MUL
-  if (__builtin_expect(__any_sync(~0u, max(scales[0], scales[1]) > 130), 0))  // one bf16 factor reaches no further
-    UNROLLED (u32 i = 0; i < 16; ++i) {
+  if (__any_sync(~0u, max(scales[0], scales[1]) > 130))  // rare: one bf16 factor reaches no further
+    UNROLLED (u32 i = 0; i < 32; ++i) {
       const u32 scale = scales[i % 2], rest = scale == 255 ? ~0u : both((max(scale, 130) - 3) << 7);
-      out[i / 4].word[i % 4] = times(out[i / 4].word[i % 4], rest);
+      u32& pair = out[i / 16][i / 4 % 4].word[i % 4];
+      pair = times(pair, rest);
     }
-#endif
   return out;
 }
 
 struct Activations { u32 pair[16]; };
-typedef Array<Block, 2> Weights;
 
 DEVICE Activations quantise(const Block& block) {
   u32 halves = larger(larger(largest_of(block[0]), largest_of(block[1])),
@@ -476,10 +475,6 @@ DEVICE Activations quantise(const Block& block) {
   Activations out;
   UNROLLED (int i = 0; i < 16; ++i) out.pair[i] = rounded_pair(block[i / 4], i % 4, scale);
   return out;
-}
-
-DEVICE Weights decode(const Array<Words, 2>& codes, const Array<u32, 2>& scales) {
-  return {decode_half(codes, scales, 0), decode_half(codes, scales, 1)};
 }
 
 // Any order of k serves if both operands share it, so no value moves between lanes.
@@ -501,17 +496,16 @@ DEVICE void store(char* corner, u32 pitch, u32 row0, u32 rows, u32 lane, const S
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
         : "=r"(pair) : "f"(sums.item[i + 2] * RESTORE), "f"(sums.item[i] * RESTORE));
     asm volatile(IF_BELOW(2, 3, "st.global.u32 [%0], %1")
-                 ::"l"(corner + (row * pitch + lane_row(lane) * 4)), "r"(pair), "r"(row), "r"(rows));
+                 ::"l"(corner + lane_row(lane) * 4 + size_t(row) * pitch), "r"(pair), "r"(row), "r"(rows));
   }
 }
 
 template <class Kernel>
-const char* enqueue(Kernel kernel, dim3 grid, u32 threads, Problem p, u32 shared = 0,
-                    u32 cluster = 1) {
+const char* enqueue(Kernel kernel, dim3 grid, u32 threads, Problem p, u32 shared = 0) {
   cudaLaunchAttribute shape = {cudaLaunchAttributeClusterDimension};
-  shape.val.clusterDim = {1, 1, cluster};
-  cudaLaunchConfig_t launch = {grid, dim3(threads), shared, LAUNCH_QUEUE, &shape, cluster > 1};
-  if (shared) cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 226 << 10);
+  shape.val.clusterDim = {1, 1, grid.z};
+  cudaLaunchConfig_t launch = {grid, dim3(threads), shared, LAUNCH_QUEUE, &shape, grid.z > 1};
+  if (shared) cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 160 << 10);
   cudaLaunchKernelEx(&launch, kernel, p);
   cudaError_t error = cudaGetLastError();
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
@@ -519,6 +513,11 @@ const char* enqueue(Kernel kernel, dim3 grid, u32 threads, Problem p, u32 shared
 """
 
 _CPP_SPLIT_K = r"""
+// Where a lane's codes start within a step of a tile.
+DEVICE u32 weights_offset(u32 lane) {
+  return (lane_block(lane) * 16 + lane_row(lane) * LANE_COLUMNS) * 16;
+}
+
 // A workgroup's share of the problem: ROWS rows of A and C, and TILES tiles of B.
 template <u32 ROWS, u32 TILES>
 struct Share {
@@ -533,8 +532,7 @@ struct Share {
 
   // Where a lane's first scale word lies, and the bit at which its byte starts.
   DEVICE u32 scale_offset(u32 tile, u32 step, u32 lane) const {
-    return (tile0 % 2 + tile) / 2 * scale_pitch + step / 2 * 256 +
-           (lane_block(lane) * 16 + lane_row(lane) * LANE_COLUMNS) * 4;
+    return (tile0 % 2 + tile) / 2 * scale_pitch + step / 2 * 256 + weights_offset(lane) / 4;
   }
   DEVICE u32 scale_shift(u32 tile, u32 step) const { return step % 2 * 16 + (tile0 + tile) % 2 * 8; }
 
@@ -558,14 +556,13 @@ DEVICE void gather_blocks(Block& values, Words (&stage)[BAND][16], u32 lane) {
 template <u32 ROWS, u32 COLUMNS, u32 WAVES, u32 STEPS>
 __global__ __launch_bounds__(WAVES * WAVE) void split_k(Problem p) {
   constexpr u32 BANDS = ROWS / BAND, TILES = COLUMNS / 16, FRAGMENTS = BANDS * TILES;
-  constexpr bool COALESCED = STEPS > 1;  // over a short k the trip through LDS does not pay
+    constexpr bool COALESCED = STEPS > 1;  // over a short k the trip through LDS does not pay
   __shared__ Words stage[COALESCED ? WAVES : 1][BAND][16];
   __shared__ Sums partial[WAVES][FRAGMENTS][WAVE];
   const u32 lane = thread_index() % WAVE, wave = wave_index();
   const Share<ROWS, TILES> share{p};
   const u32 a_row = COALESCED ? lane / 16 : lane_row(lane);
   const u32 a_byte = COALESCED ? lane % 16 * 16 : lane_block(lane) * 64;
-  const u32 b_byte = (lane_block(lane) * 16 + lane_row(lane) * LANE_COLUMNS) * 16;
 
   Sums sums[BANDS][TILES] = {};
   u32 turn = wave;
@@ -584,7 +581,7 @@ __global__ __launch_bounds__(WAVES * WAVE) void split_k(Problem p) {
           share.a.read(values[s][band][i], at + i * BAND / 4 * p.a_pitch);
       }
       UNROLLED (u32 tile = 0; tile < TILES; ++tile) {
-        const u32 at = tile * share.tile_pitch + turn * STEPS * 1024 + b_byte;
+        const u32 at = tile * share.tile_pitch + turn * STEPS * 1024 + weights_offset(lane);
         share.b.read(codes[s][tile], at + s * 1024);
         share.scales.read(scales[s][tile], share.scale_offset(tile, step, lane));
       }
@@ -615,10 +612,7 @@ __global__ __launch_bounds__(WAVES * WAVE) void split_k(Problem p) {
     const u32 f = first + wave;
     if (f >= FRAGMENTS) break;
     Sums total = partial[0][f][lane];
-    UNROLLED (u32 other = 1; other < WAVES; ++other) {
-      const Sums more = partial[other][f][lane];
-      UNROLLED (u32 i = 0; i < 4; ++i) total.item[i] += more.item[i];
-    }
+    UNROLLED (u32 other = 1; other < WAVES; ++other) total += partial[other][f][lane];
     share.write(f / TILES, f % TILES, lane, total);
   }
 }
@@ -633,14 +627,6 @@ const char* launch_split_k(Problem p, u32) {
 # Hopper has to decode B and round A in software, so from a few dozen rows up it needs a kernel that
 # does each once for a large tile, and keeps wgmma busy meanwhile.
 _CPP_WARPGROUP = r"""
-#ifndef STAMP
-#define STAMP(i) {}
-#endif
-#ifdef UNR
-constexpr int UNROLL_STEPS = UNR;
-#else
-constexpr int UNROLL_STEPS = 1;
-#endif
 DEVICE u32 address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
 
 struct alignas(8) Barrier {
@@ -651,22 +637,24 @@ struct alignas(8) Barrier {
   DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address_of(this)) : "memory");
   }
+  DEVICE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+                 ::"r"(address_of(this)), "r"(bytes));
+  }
+  // Writes sums to `to` in another block of the cluster, counting the bytes at that block's barrier.
+  DEVICE void send(u32 block, Sums& to, const Sums& sums) {
+    asm volatile("{ .reg .u32 to, count; mapa.shared::cluster.u32 to, %0, %2;"
+                 " mapa.shared::cluster.u32 count, %1, %2;"
+                 " st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+                 " [to], {%3, %4, %5, %6}, [count]; }"
+                 ::"r"(address_of(&to)), "r"(address_of(this)), "r"(block),
+                   "f"(sums.item[0]), "f"(sums.item[1]), "f"(sums.item[2]), "f"(sums.item[3]));
+  }
   DEVICE void wait(u32 round) {
     asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
                  " @!done bra again; }" ::"r"(address_of(this)), "r"(round % 2) : "memory");
   }
 };
-
-// Starts a copy to shared memory, of zeros unless wanted.
-template <class T>
-DEVICE void copy_async(T& to, const char* from, bool wanted) {
-  if constexpr (sizeof(T) == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 ::"r"(address_of(&to)), "l"(from), "r"(wanted ? 16 : 0) : "memory");
-  else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;"
-                 ::"r"(address_of(&to)), "l"(from), "r"(wanted ? 8 : 0) : "memory");
-}
 
 // Rounds a band's step, of which a lane holds a quarter of each block, into wgmma's operand: two
 // halves of [row][8 pieces], swizzled by row. A piece is the same pair of all four blocks.
@@ -688,165 +676,151 @@ DEVICE void share_rounded(const Block& values, Words (&operand)[2][ROWS][8], u32
       piece.word[block] = rounded_pair(values[block], i, scales[block]);
     operand[i / 2][row][(quarter * 2 + i % 2) ^ row % 8] = piece;
   }
-#ifndef NO_FENCE
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
 }
 
-template <u32 ROWS, u32 TILES, u32 STAGES, u32 AHEAD>
-struct WarpgroupMemory {
-  Words operand[STAGES][2][ROWS][8];
-  struct { Words codes[64]; uint2 scales[WAVE]; } weights[TILES][AHEAD];
-  Barrier filled[STAGES], drained[STAGES], delivered[TILES];
-  Sums inbox[1][ROWS / BAND][WAVE];  // as many as the launch makes room for
-};
+// One warp a tile decodes B and multiplies. ROUNDERS more round A for all of them, into a ring of
+// STAGES steps. The blocks of a cluster divide k between them.
+template <u32 ROWS, u32 COLUMNS>
+struct Warpgroup {
+  static constexpr u32 BANDS = ROWS / BAND, TILES = COLUMNS / 16, ROUNDERS = BANDS > 4 ? BANDS : 4;
+  static constexpr u32 WARPS = TILES + ROUNDERS, STAGES = 4;
+  static constexpr bool CROWDED = WARPS > 16;  // then rounders hand registers to the others
+  struct Memory {
+    Words operand[STAGES][2][ROWS][8];
+    Barrier filled[STAGES], drained[STAGES], delivered[TILES];
+    Sums inbox[1][BANDS][WAVE];  // as many as the launch makes room for
+  };
 
-// One warp a tile decodes B and multiplies; ROUNDERS more warps round A for all of them. The blocks
-// of a cluster divide k between them.
-template <u32 ROWS, u32 COLUMNS, u32 ROUNDERS, u32 STAGES, u32 AHEAD, u32 A_AHEAD>
-__global__ __launch_bounds__((COLUMNS / 16 + ROUNDERS) * WAVE, 1) void warpgroup(Problem p) {
-  constexpr u32 BANDS = ROWS / BAND, TILES = COLUMNS / 16;
-  extern __shared__ __align__(1024) char bytes[];
-  auto& memory = *(WarpgroupMemory<ROWS, TILES, STAGES, AHEAD>*)bytes;
-  const u32 lane = threadIdx.x % WAVE, wave = wave_index(), split = blockIdx.z, splits = gridDim.z;
+  const Problem p;
+  Memory& memory;
   const Share<ROWS, TILES> share{p};
+  const u32 lane = threadIdx.x % WAVE, warp = wave_index(), split = blockIdx.z, splits = gridDim.z;
   const u32 step0 = split * p.split_steps, length = least(p.k - step0 * 128, p.split_steps * 128);
   const u32 steps = ceil_div(length, 128);
-  STAMP(0);
 
-  // Called once a warp's first loads are on their way.
-  auto set_up_barriers = [&] {
-    if (wave == 0) {
-      if (lane < STAGES) memory.filled[lane].expect(BANDS), memory.drained[lane].expect(TILES);
-      if (lane < TILES) memory.delivered[lane].expect(1);
+  // Called between a warp's loads for its first step and its second, which puts the first ahead.
+  DEVICE void set_up_barriers() {
+    if (lane == 0 && warp < TILES) {
+      if (warp < STAGES) memory.filled[warp].expect(BANDS), memory.drained[warp].expect(TILES);
+      memory.delivered[warp].expect(1);
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     asm volatile("barrier.sync 0;" ::: "memory");
     if (splits > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-  };
+  }
 
-  if (wave >= TILES) {
-    // A rounder keeps to one band, takes every STRIDE-th step, and loads A_AHEAD of its steps ahead.
-    // Past k it rounds stale values of the same row, which meet weights of zero.
+  // A rounder keeps to one band, takes every STRIDE-th step, and loads two of its steps ahead.
+  DEVICE void round_activations() {
     constexpr u32 STRIDE = ROUNDERS / BANDS;
-    const u32 row = (wave - TILES) % BANDS * BAND + lane_row(lane), first = (wave - TILES) / BANDS;
-    const char* from = share.a.base + least(row, share.rows - 1) * p.a_pitch + (step0 + first) * 256 +
-                       lane_block(lane) * 16;
-    Block values[A_AHEAD] = {};
-    auto load = [&](Block& to, u32 step) {
-      UNROLLED (u32 i = 0; i < 4; ++i) load_if_below(to[i], from + i * 64, step * 128 + i / 2 * 64, length);
-      from += STRIDE * 256;
+    const u32 row = (warp - TILES) % BANDS * BAND + lane_row(lane), first = (warp - TILES) / BANDS;
+    const Words* next = (const Words*)(share.a.base + least(row, share.rows - 1) * p.a_pitch) +
+                        ((step0 + first) * 16 + lane_block(lane));
+    Block values[2];
+    auto load = [&](u32 slot, u32 step) {
+      const Words* second = step * 128 + 64 < length ? next + 8 : next;  // past k, weights are zero
+      if (step < steps) values[slot] = {next[0], next[4], second[0], second[4]};
+      next += STRIDE * 16;
     };
-    UNROLLED (u32 i = 0; i < A_AHEAD; ++i) load(values[i], first + i * STRIDE);
-#ifdef PREFETCH
-    if (blockIdx.x < 2 && first == 0 && lane_block(lane) == 0)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from - A_AHEAD * STRIDE * 256), "r"(length * 2));
-#endif
-    set_up_barriers();
+    load(0, first), set_up_barriers(), load(1, first + STRIDE);
+    if (CROWDED) asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
     for (u32 step = first;;)
-      UNROLLED (u32 i = 0; i < A_AHEAD; ++i, step += STRIDE) {
-        if (step >= steps) { STAMP(2); return; }
+      UNROLLED (u32 slot = 0; slot < 2; ++slot, step += STRIDE) {
+        if (step >= steps) return;
         if (step >= STAGES) memory.drained[step % STAGES].wait(step / STAGES - 1);
-        share_rounded(values[i], memory.operand[step % STAGES], row, lane_block(lane));
+        share_rounded(values[slot], memory.operand[step % STAGES], row, lane_block(lane));
         __syncwarp();
         if (lane == 0) memory.filled[step % STAGES].arrive();
-        if (step == first) STAMP(1);
-        load(values[i], step + A_AHEAD * STRIDE);
+        load(slot, step + 2 * STRIDE);
       }
   }
 
-  // 1. Keep AHEAD steps of this warp's tile on their way to shared memory, swizzled by block.
-  auto place = [](u32 block, u32 row) { return block * 16 + (row ^ (block % 2 + block / 2 * 4)); };
-  const u32 tile = least(wave, share.tiles - 1);
-  const char* next_codes = share.b.base + (tile * share.tile_pitch + step0 * 1024 + lane * 16);
-  const char* all_scales = share.scales.base + share.scale_offset(tile, 0, lane);
-  auto fetch = [&](u32 step) {
-    auto& to = memory.weights[wave][step % AHEAD];
-    if (step < steps) {
-      copy_async(to.codes[place(lane / 16, lane % 16)], next_codes, true);
-      copy_async(to.codes[place(lane / 16 + 2, lane % 16)], next_codes + 512, step * 128 + 64 < length);
-      copy_async(to.scales[lane], all_scales + (step0 + step) / 2 * 256,
-                 step * 128 + lane_block(lane) * 32 < length);  // padding may be NaN
-      next_codes += 1024;
-    }
-    asm volatile("cp.async.commit_group;" ::: "memory");
-  };
-  UNROLLED (u32 step = 0; step < AHEAD; ++step) fetch(step);
-  set_up_barriers();
-
-  // 2. Decode half a step while the matrix unit works on the half before.
-  Sums sums[BANDS] = {};
-#pragma unroll UNROLL_STEPS
-  for (u32 step = 0; step < steps; ++step) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(AHEAD - 1) : "memory");
-    __syncwarp();
-    const auto& from = memory.weights[wave][step % AHEAD];
-    if (step == 0) STAMP(1);
-    const Array<Words, 2> codes = {from.codes[place(lane_block(lane), lane_row(lane) * 2)],
-                                   from.codes[place(lane_block(lane), lane_row(lane) * 2 + 1)]};
-    const uint2 words = from.scales[lane];
-    const u32 shift = share.scale_shift(wave, step0 + step), stage = step % STAGES;
-    const Array<u32, 2> scales = {words.x >> shift & 0xFF, words.y >> shift & 0xFF};
-    __syncwarp();
-    fetch(step + AHEAD);
-    UNROLLED (u32 half = 0; half < 2; ++half) {
-      asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-      if (half == 1 && step > 0 && lane == 0) memory.drained[(step - 1) % STAGES].arrive();
-      Block weights = decode_half(codes, scales, half);
-      UNROLLED (u32 i = 0; i < 16; ++i)
-        asm volatile("" : "+r"(weights[i / 4].word[i % 4]));  // to be complete before the fence
-      if (half == 0) memory.filled[stage].wait(step / STAGES);
-      asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-      constexpr unsigned long long SWIZZLED_ROWS = 1ull << 62 | 64ull << 32 | 1 << 16;
-      const u32 operand = address_of(memory.operand[stage][half]) / 16 % (1 << 14);
-      UNROLLED (u32 i = 0; i < 4; ++i) wgmma(sums, weights[i].word, SWIZZLED_ROWS | (operand + i * 2));
-      asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-    }
+  DEVICE void multiply_step(Sums (&sums)[BANDS], Weights& weights, u32 step) {
+    constexpr unsigned long long SWIZZLED_ROWS = 1ull << 62 | 64ull << 32 | 1 << 16;
+    const u32 stage = step % STAGES;
+    const auto a = SWIZZLED_ROWS + address_of(&memory) / 16 % (1 << 14) + stage * ROWS * 16;
+    UNROLLED (u32 i = 0; i < 32; ++i)  // decoding must end before the fence
+      asm volatile("" : "+r"(weights[i / 16][i / 4 % 4].word[i % 4]));
+    memory.filled[stage].wait(step / STAGES);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    UNROLLED (u32 i = 0; i < 8; ++i)
+      wgmma(sums, weights[i / 4][i % 4].word, a + (i / 4 * ROWS * 8 + i % 4 * 2));
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    UNROLLED (u32 i = 0; i < BANDS * 4; ++i)  // and the sums are not to be read before the wait
+      asm volatile("" : "+f"(sums[i / 4].item[i % 4]));
+    if (lane == 0) memory.drained[stage].arrive();
   }
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  for (Sums& band : sums)
-    for (float& item : band.item) asm volatile("" : "+f"(item));  // not to be read before the wait
 
-  STAMP(2);
-  // 3. Each tile belongs to one block of the cluster. The others send it their sums.
-  if (splits > 1) {
-    asm volatile("barrier.cluster.wait;" ::: "memory");
-    const u32 owner = wave % splits;
-    auto* inbox = memory.inbox + wave / splits * (splits - 1);
+  DEVICE void multiply_tile() {
+    // 1. Keep two steps of the tile on their way to registers.
+    const u32 tile = least(warp, share.tiles - 1);
+    const u32 own_steps = (length / 32 + 3 - lane_block(lane)) / 4;  // with this lane's block in k
+    const char* next = share.b.base + (tile * share.tile_pitch + step0 * 1024 + weights_offset(lane));
+    const char* next_scales = share.scales.base + share.scale_offset(tile, step0, lane);
+    Array<Words, 2> codes[2] = {};
+    uint2 words[2] = {};
+    auto load = [&](u32 slot, u32 step) {
+      if (step < own_steps)
+        words[slot] = *(const uint2*)next_scales, codes[slot] = *(const Array<Words, 2>*)next;
+      next += 1024, next_scales += (step0 + step) % 2 * 256;
+    };
+    load(0, 0), set_up_barriers(), load(1, 1);
+    if (CROWDED) asm volatile("setmaxnreg.inc.sync.aligned.u32 112;");
+
+    // 2. While they come, find the block of the cluster that will own the tile's sums.
+    const u32 owner = warp % splits;
+    auto* inbox = memory.inbox + warp / splits * (splits - 1);
+    Barrier& delivered = memory.delivered[warp];
+    if (splits > 1) {
+      if (lane == 0 && split == owner) delivered.arrive_expecting((splits - 1) * sizeof(*inbox));
+      asm volatile("barrier.cluster.wait;" ::: "memory");
+    }
+
+    // 3. Decode and multiply.
+    Sums sums[BANDS] = {};
+    for (u32 first = 0; first < steps; first += 2)
+      UNROLLED (u32 slot = 0; slot < 2; ++slot) {
+        const u32 step = first + slot;
+        if (slot > 0 && step >= steps) break;
+        const bool live = step < own_steps;
+        const u32 pick = 0x4440 + (live ? share.scale_shift(warp, step0 + step) / 8 : 4);
+        const uint2 word = words[slot];
+        Weights weights =
+            decode(codes[slot], {__byte_perm(word.x, 0, pick), __byte_perm(word.y, 0, pick)}, live);
+        load(slot, step + 2);
+        multiply_step(sums, weights, step);
+      }
+
+    // 4. Send the sums to their owner; or add the others' to them, in order, and store.
     if (split != owner) {
-      auto remote = [&](void* here) { return address_of(__cluster_map_shared_rank(here, owner)); };
       UNROLLED (u32 band = 0; band < BANDS; ++band)
-        asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-                     " [%0], {%2, %3, %4, %5}, [%1];"
-                     ::"r"(remote(inbox[split - (split > owner)]) + (band * WAVE + lane) * 16),
-                       "r"(remote(&memory.delivered[wave])), "f"(sums[band].item[0]),
-                       "f"(sums[band].item[1]), "f"(sums[band].item[2]), "f"(sums[band].item[3]));
+        delivered.send(owner, inbox[split - (split > owner)][band][lane], sums[band]);
       return;
     }
-    if (lane == 0)
-      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-                   ::"r"(address_of(&memory.delivered[wave])), "r"((splits - 1) * ROWS * 64));
-    memory.delivered[wave].wait(0);
-    for (u32 other = 0; other < splits - 1; ++other)
-      UNROLLED (u32 band = 0; band < BANDS; ++band) {
-        const Sums more = inbox[other][band][lane];
-        UNROLLED (u32 i = 0; i < 4; ++i) sums[band].item[i] += more.item[i];
-      }
+    if (splits > 1) delivered.wait(0);
+    _Pragma("unroll 1") for (u32 other = 0; other < splits - 1; ++other)
+      UNROLLED (u32 band = 0; band < BANDS; ++band) sums[band] += inbox[other][band][lane];
+    UNROLLED (u32 band = 0; band < BANDS; ++band) share.write(band, warp, lane, sums[band]);
   }
-  UNROLLED (u32 band = 0; band < BANDS; ++band) share.write(band, wave, lane, sums[band]);
-  STAMP(3);
+};
+
+template <class Kernel>
+__global__ __launch_bounds__(Kernel::WARPS * WAVE, 1) void warpgroup(Problem p) {
+  extern __shared__ __align__(1024) char memory[];
+  Kernel kernel{p, *(typename Kernel::Memory*)memory};
+  if (kernel.warp < Kernel::TILES) kernel.multiply_tile();
+  else kernel.round_activations();
 }
 
-template <u32 ROWS, u32 COLUMNS, u32 ROUNDERS, u32 STAGES, u32 AHEAD, u32 A_AHEAD>
+template <u32 ROWS, u32 COLUMNS>
 const char* launch_warpgroup(Problem p, u32 splits) {
-  constexpr u32 TILES = COLUMNS / 16;
-  typedef WarpgroupMemory<ROWS, TILES, STAGES, AHEAD> Memory;
+  typedef Warpgroup<ROWS, COLUMNS> Kernel;
   p.split_steps = ceil_div(p.k, 128 * splits);
-  splits = ceil_div(p.k, 128 * p.split_steps);
-  const u32 letters = ceil_div(TILES, splits) * (splits - 1);
+  splits = ceil_div(p.k, 128 * p.split_steps);  // none may be empty
+  const u32 inboxes = ceil_div(Kernel::TILES, splits) * (splits - 1);
+  const u32 shared = sizeof(typename Kernel::Memory) + inboxes * ROWS * 64;
   dim3 grid(ceil_div(p.n, COLUMNS), ceil_div(p.m, ROWS), splits);
-  return enqueue(warpgroup<ROWS, COLUMNS, ROUNDERS, STAGES, AHEAD, A_AHEAD>, grid,
-                 (TILES + ROUNDERS) * WAVE, p, offsetof(Memory, inbox) + letters * ROWS * 64, splits);
+  return enqueue(warpgroup<Kernel>, grid, Kernel::WARPS * WAVE, p, shared);
 }
 """
 
@@ -883,7 +857,7 @@ def _cpp_source(arch: str) -> str:
     if arch == "gfx950":
         parts = [_CPP_GFX950_LAYER, _CPP_SPLIT_K]
     else:
-        heights = sorted({kernel.rows for kernel in kernels})
+        heights = sorted({tile.rows for tile in _WARPGROUP_TILES})
         parts = [_CPP_SM90_LAYER, _CPP_SPLIT_K, *map(_cpp_wgmma, heights), _CPP_WARPGROUP]
     launchers = ", ".join(kernel._launcher for kernel in kernels)
     table = f"\nstatic const char* (*LAUNCHERS[])(Problem, u32) = {{{launchers}}};"
@@ -1053,36 +1027,40 @@ class _CppSplitK(_CppPlan):
 
 @dataclass(frozen=True)
 class _CppWarpgroup(_CppPlan):
-    rounders: int
-    stages: int
-    ahead: int
-    a_ahead: int = 2
     splits: int = 1
 
     @property
     def _launcher(self) -> str:
-        return f"launch_warpgroup<{', '.join(map(str, astuple(self)[:-1]))}>"
+        return f"launch_warpgroup<{self.rows}, {self.columns}>"
 
     def __str__(self) -> str:
-        return f"C++ warpgroup {astuple(self)}"
+        return f"C++ warpgroup {self.rows}x{self.columns}, {self.splits} splits"
 
 
-_CPP_KERNELS: dict[str, tuple[_CppPlan, ...]] = {
-    "gfx950": (
-        _CppSplitK(16, 32, 4, 1),
-        _CppSplitK(16, 16, 4, 1),
-        _CppSplitK(16, 16, 14, 4),
-        _CppSplitK(16, 32, 8, 2),
-        _CppSplitK(16, 112, 4, 4),
-        _CppSplitK(16, 112, 8, 2),
-        _CppSplitK(16, 192, 4, 3),
-        _CppSplitK(32, 96, 4, 3),
-    ),
-    "sm90": (
-        _CppSplitK(8, 16, 4, 1),
-        _CppSplitK(8, 32, 8, 2),
-        _CppWarpgroup(64, 128, 8, 4, 4),
-    ),
+# The C++ kernels that are built for each chip.
+_SPLIT_K_TILES = {
+    "gfx950": [
+        _CppSplitK(16, 32, waves=4, steps=1),
+        _CppSplitK(16, 16, waves=4, steps=1),
+        _CppSplitK(16, 16, waves=14, steps=4),
+        _CppSplitK(16, 32, waves=8, steps=2),
+        _CppSplitK(16, 112, waves=4, steps=4),
+        _CppSplitK(16, 112, waves=8, steps=2),
+        _CppSplitK(16, 192, waves=4, steps=3),
+        _CppSplitK(32, 96, waves=4, steps=3),
+    ],
+    "sm90": [
+        _CppSplitK(16, 32, waves=4, steps=1),
+        _CppSplitK(8, 16, waves=4, steps=1),
+        _CppSplitK(8, 16, waves=8, steps=2),
+    ],
+}
+_WARPGROUP_TILES = [
+    _CppWarpgroup(rows, columns) for rows in (16, 32, 64) for columns in (64, 128, 192)
+]
+_CPP_KERNELS: dict[str, list[_CppPlan]] = {
+    "gfx950": [*_SPLIT_K_TILES["gfx950"]],
+    "sm90": [*_SPLIT_K_TILES["sm90"], *_WARPGROUP_TILES],
 }
 
 
@@ -1103,20 +1081,64 @@ _SUPPORTED = "AMD gfx950 (MI350X, MI355X) and NVIDIA sm90 (H100, H200)"
 _YARDSTICK = _Fused(16, 128, 256)  # the tuner holds every plan to this one's result
 
 
+def _row_bucket(m: int) -> int:
+    """Shapes share their plans, and their winner, up to the next power of two."""
+    return 1 << max(m - 1, 0).bit_length()
+
+
+def _split_to_fill(plan: _TritonSplitK, m: int, n: int, k: int, units: int) -> _TritonSplitK:
+    """With as many splits as fill the compute units without exceeding them."""
+    splits = min(_ceil_div(k, plan.depth), units // plan._tiles(m, n))
+    return replace(plan, splits=max(splits, 1))
+
+
+def _gfx950_plans(m: int, n: int, k: int, units: int) -> list[_Plan]:
+    """The Triton tiles are those that have done well on the chip in other entries."""
+    tiles = _SPLIT_K_TILES["gfx950"]
+    short = [tile for tile in tiles if tile.steps == 1]
+    long = [tile for tile in tiles if tile.steps > 1 and tile.rows <= max(m, 16)]
+    if m <= 32 and k < 1024:
+        return [*short, _Fused(4, 128, 256), _Fused(8, 128, 256), _Fused(16, 32, 256), _YARDSTICK]
+    if m <= 16:
+        splits = [_TritonSplitK(16, 128, 512), _TritonSplitK(16, 64, 512)]
+        return [*(_split_to_fill(plan, m, n, k, units) for plan in splits), *long, _YARDSTICK]
+    narrow, wide = [_YARDSTICK, _Fused(16, 128, 512)], [_Fused(16, 256, 512, warps=8)]
+    fused = narrow + wide if _YARDSTICK._tiles(m, n) <= units else wide + narrow
+    fused += [replace(fused[0], group=4, dies=8), _Fused(64 if m > 256 else 32, 128, 256)]
+    return [*fused, *(long if k >= 1024 else [short[0], *long[1:]])]
+
+
+def _sm90_plans(m: int, n: int, k: int, units: int) -> list[_Plan]:
+    steps = _ceil_div(k, 128)
+
+    def cost(plan: _CppWarpgroup) -> float:
+        """A rough time, only to choose which few to measure. Large clusters leave units idle."""
+        usable = units * (1 if plan.splits <= 2 else 0.88)
+        rounds = math.ceil(plan._tiles(m, n) * plan.splits / usable)
+        step = 80 + plan.columns + 2.5 * plan.rows
+        exchange = plan.rows * plan.columns / 30 * (1 - 1 / plan.splits)
+        return rounds * (_ceil_div(steps, plan.splits) * step + exchange + 500)
+
+    splits = {_ceil_div(steps, _ceil_div(steps, count)) for count in range(1, 9)}
+    wide = [replace(tile, splits=count) for tile in _WARPGROUP_TILES for count in sorted(splits)]
+    plans: list[_Plan] = [*sorted(wide, key=cost)[:7], _YARDSTICK]
+    if m <= 32 and k < 1024:
+        return [*_SPLIT_K_TILES["sm90"][:2], *plans]
+    if m <= 16:
+        split_k = _split_to_fill(_TritonSplitK(16, 128, 256), m, n, k, units)
+        return [*plans, _SPLIT_K_TILES["sm90"][2], split_k]
+    return [*plans, _SPLIT_K_TILES["sm90"][0]]
+
+
 def candidates(
     arch: str, m: int, n: int, k: int, *, compute_units: int | None = None
 ) -> tuple[_Plan, ...]:
     """The plans worth timing for this shape on "gfx950" or "sm90", the default first."""
     if arch not in _COMPUTE_UNITS:
         raise ValueError(f"arch is {arch!r}, but must be 'gfx950' or 'sm90'")
-    units = compute_units or _COMPUTE_UNITS[arch]
-    cpp = _CPP_KERNELS[arch]
-    if m <= 32 and k < 1024:
-        return (cpp[0], _YARDSTICK)
-    if m <= 16:
-        splits = max(1, min(_ceil_div(k, 512), units // _ceil_div(n, 128)))
-        return (_TritonSplitK(16, 128, 512, splits=splits), *cpp, _YARDSTICK)
-    return (_YARDSTICK, _Fused(16, 128, 512), _Fused(16, 256, 512, 8), *cpp)
+    _check_sizes(m, n, k)
+    plans = _gfx950_plans if arch == "gfx950" else _sm90_plans
+    return tuple(plans(_row_bucket(m), n, k, compute_units or _COMPUTE_UNITS[arch]))
 
 
 # ==================================================================================================
@@ -1152,9 +1174,7 @@ def _chip(driver: Any, device: torch.device) -> _Chip:
 
 
 def _bucket(a: Tensor, b: Tensor) -> tuple[int, int, int]:
-    """The shape with m rounded up to a power of two."""
-    m, k = a.shape
-    return 1 << max(m - 1, 0).bit_length(), b.shape[0], k
+    return _row_bucket(a.shape[0]), b.shape[0], a.shape[1]
 
 
 def _remembered_plan(a: Tensor, b: Tensor) -> _Plan | None:
@@ -1232,6 +1252,17 @@ def _scale_shape(n: int, k: int) -> tuple[int, int]:
     return _ceil_div(n, 256) * 256, _ceil_div(k, 256) * 8
 
 
+def _check_sizes(m: int, n: int, k: int) -> None:
+    if m < 0:
+        raise ValueError(f"A has m = {m}, but m must not be negative")
+    if k % 64 or not 0 < k < _LONGEST:
+        raise ValueError(f"A has k = {k}, but k must be a multiple of 64, above 0 and below 2^23")
+    if n % 16 or not 0 < n < _LONGEST:
+        raise ValueError(
+            f"B_shuffle has n = {n}, but n must be a multiple of 16, above 0 and below 2^23"
+        )
+
+
 def _check_tensor(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], a: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a tensor")
@@ -1256,12 +1287,7 @@ def _check(a: Tensor, b: Tensor, scales: Tensor, out: Tensor | None = None) -> N
     _check_tensor("B_shuffle", b, _CODE_TYPES, a)
     _check_tensor("B_scale_sh", scales, _SCALE_TYPES, a)
     (m, k), n = a.shape, b.shape[0]
-    if k % 64 or not 0 < k < _LONGEST:
-        raise ValueError(f"A has k = {k}, but k must be a multiple of 64, above 0 and below 2^23")
-    if n % 16 or not 0 < n < _LONGEST:
-        raise ValueError(
-            f"B_shuffle has n = {n}, but n must be a multiple of 16, above 0 and below 2^23"
-        )
+    _check_sizes(m, n, k)
     _check_shape("B_shuffle", b, (n, k // 2), n, k)
     _check_shape("B_scale_sh", scales, _scale_shape(n, k), n, k)
     if out is not None:
