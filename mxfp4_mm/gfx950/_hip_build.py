@@ -26,6 +26,15 @@ _EMPTY_HEADERS = (
     "include/cuda_wrappers/new",
 )
 _LIBC_HEADERS = ("x86-linux-gnu", "generic-glibc", "x86-linux-any", "any-linux-any")
+# The settings that ROCm's device libraries read. ROCm links each from a library of its own.
+_SETTINGS = "\n".join(
+    f"@__oclc_{name} = linkonce_odr hidden addrspace(4) constant {value}"
+    for name, value in {
+        **{"ABI_version": "i32 500", "ISA_version": "i32 9500", "wavefrontsize64": "i8 1"},
+        **{"daz_opt": "i8 0", "finite_only_opt": "i8 0", "unsafe_math_opt": "i8 0"},
+        "correctly_rounded_sqrt32": "i8 1",
+    }.items()
+)
 # What `zig c++` would define for its libc and libc++. Only `zig clang` takes HIP.
 _DEFINES = (
     "__GLIBC_MINOR__=31",
@@ -121,17 +130,20 @@ def _compile(sources: Sequence[Path], flags: Sequence[str], folder: Path) -> Non
         "-O3",
         *flags,
     ]
+    amdgcn = ("clang", "--target=amdgcn-amd-amdhsa", "-mcpu=gfx950", "-nogpulib")
+    (folder / "settings.ll").write_text(_SETTINGS)
+    zig(*amdgcn, "-O0", "-emit-llvm", "-c", "settings.ll")
     bitcode = [
         part
-        for name in ("ocml", "ockl")
-        for part in ("-Xclang", "-mlink-builtin-bitcode", "-Xclang", f"{_AMD}/lib/{name}.bc")
+        for file in (f"{_AMD}/lib/ocml.bc", f"{_AMD}/lib/ockl.bc", "settings.bc")
+        for part in ("-Xclang", "-mlink-builtin-bitcode", "-Xclang", file)
     ]
 
     def device(source: Path) -> None:
         listing = f"{source.name}.s"
         zig(*hip, *bitcode, "--cuda-device-only", "-gline-tables-only", "-S", source, "-o", listing)
         # Inline asm reaches the listing unread: only the assembler can reject it.
-        zig("clang", "--target=amdgcn-amd-amdhsa", "-mcpu=gfx950", "-c", listing, "-o", "/dev/null")
+        zig(*amdgcn, "-c", listing, "-o", "/dev/null")
 
     def host(source: Path) -> None:
         # The file that stands in for the device binary is never read.

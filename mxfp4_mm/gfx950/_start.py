@@ -10,7 +10,7 @@ import numpy as np
 from ._dispatch import Dispatch
 from ._hardware import LANES
 from ._memory import ARGUMENTS, PACKET, GlobalMemory, slot_address
-from ._waves import EXEC, SCC, Array, Waves, mask_of
+from ._waves import EXEC, SATURATE, SCC, Array, Waves, mask_of
 
 # The SGPRs that a kernel's descriptor can ask for, in order, and the slots that they point to.
 _USER_SGPRS = (("dispatch_ptr", PACKET), ("queue_ptr", 0), ("kernarg_segment_ptr", ARGUMENTS))
@@ -64,3 +64,4 @@ def set_registers(waves: Waves, dispatch: Dispatch, segment: bytes, workgroup_of
     waves.vector[0] = x | y << 10 | z << 20
     waves.scalar[EXEC : EXEC + 2] = mask_of(thread < math.prod(dispatch.block))
     waves.scalar[SCC] = 1
+    waves.scalar[SATURATE] = descriptor["fp16_overflow"]

@@ -16,7 +16,8 @@ Rows = slice | np.ndarray
 """Some of a batch's waves, in order. A slice where possible, since NumPy then copies nothing."""
 
 # Registers share one numbering: the scalar ones as the hardware encodes them, then the vector ones.
-VCC, M0, EXEC, SCC, VECTOR = 106, 124, 126, 125, 128
+VCC, M0, EXEC, VECTOR = 106, 124, 126, 128
+SCC, SATURATE = 125, 123  # two flags, in places that no kernel uses; SATURATE is MODE.FP16_OVFL
 LANE = np.arange(LANES)
 
 

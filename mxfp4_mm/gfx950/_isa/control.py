@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._fault import Violation
-from .._waves import Waves
+from .._fault import Violation, unsupported
+from .._waves import SATURATE, Waves
 from .decoder import Operands, Run, Unit, decodes
 
 _CONDITIONS = {
@@ -51,6 +51,18 @@ def _wait(op: Operands) -> Run:
     # A counter's largest value means "do not wait".
     counts = op.step.waits_for = (None if vector == 63 else vector, None if other == 15 else other)
     return lambda waves: waves.lds.watch.wait(waves.indices, *counts)
+
+
+@decodes(Unit.SCALAR, "s_setreg_imm32_b32")
+def _set_mode(op: Operands) -> Run:
+    field, value = op.expect(2)
+    if field.replace(" ", "") not in ("hwreg(HW_REG_MODE,23,1)", "hwreg(HW_REG_WAVE_MODE,23,1)"):
+        raise unsupported(f"setting {field}")
+
+    def run(waves: Waves) -> None:
+        waves.scalar[SATURATE, waves.rows] = int(value, 0) & 1
+
+    return run
 
 
 @decodes(Unit.SCALAR, "s_trap", "s_sethalt")

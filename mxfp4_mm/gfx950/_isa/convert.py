@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
-from .._waves import Array, Waves
+from .._waves import SATURATE, Array, Waves
 from .alu import TYPES, define, field_writer, source
 from .decoder import Operands, Reader, Run, Unit, decodes
 from .formats import MINIFLOATS, SCALES, Minifloat, from_bf16, scale_of, to_bf16
@@ -74,23 +74,21 @@ define("v_cvt_pk_u16_u32", "u32 <- u32 u32", partial(_pack_clipped, "u16"))
 define("v_cvt_pk_i16_i32", "u32 <- i32 i32", partial(_pack_clipped, "i16"))
 
 
-@cache
-def _bf16_codes(narrow: Minifloat) -> tuple[Array, Array]:
-    """The code of each bf16 under each scale byte. And which rows are filled in so far."""
-    return np.zeros((len(SCALES), 1 << 16), np.uint8), np.zeros(len(SCALES), bool)
+_FP4_CODES = np.zeros((len(SCALES), 1 << 16), np.uint8)  # by scale byte and bf16
+_FP4_FILLED = np.zeros(len(SCALES), bool)
 
 
-def _narrow_bf16(narrow: Minifloat, pair: Array, scale: Array) -> Array:
+def _bf16_to_fp4(pair: Array, scale: Array) -> Array:
     """By table, as this is where a quantising kernel spends its instructions."""
-    codes, filled = _bf16_codes(narrow)
     scale = (scale >> 23 & 0xFF).astype(np.intp)
-    if not (known := filled.take(scale)).all():
+    if not (known := _FP4_FILLED.take(scale)).all():
         for byte in np.unique(scale[~known]):
-            codes[byte] = narrow.encode(from_bf16(np.arange(1 << 16)) / SCALES[byte])
-            filled[byte] = True
+            _FP4_CODES[byte] = MINIFLOATS["fp4"].encode(
+                from_bf16(np.arange(1 << 16)) / SCALES[byte]
+            )
+            _FP4_FILLED[byte] = True
     scale <<= 16
-    low, high = codes.take(scale + (pair & 0xFFFF)), codes.take(scale + (pair >> 16))
-    return high.astype(np.uint32) << narrow.width | low
+    return _FP4_CODES.take(scale + (pair >> 16)) << 4 | _FP4_CODES.take(scale + (pair & 0xFFFF))
 
 
 def _narrowing(narrow: Minifloat, wide: str, scaled: bool, op: Operands) -> Run:
@@ -106,13 +104,14 @@ def _narrowing(narrow: Minifloat, wide: str, scaled: bool, op: Operands) -> Run:
 
     def run(waves: Waves) -> None:
         values = [read(waves) for read in readers]
-        if wide == "bf16":
-            write(waves, _narrow_bf16(narrow, *values))
+        if (wide, narrow.width) == ("bf16", 4):
+            write(waves, _bf16_to_fp4(*values))
             return
         scale = scale_of(values.pop()) if scaled else np.float64(1)
-        if wide == "f16":
+        if wide != "f32":
             values = [_half_value(wide, values[0]), _half_value(wide, values[0] >> 16)]
-        low, high = (narrow.encode(value / scale) for value in values)
+        saturate = waves.scalar[SATURATE, waves.rows]
+        low, high = (narrow.encode(value / scale, saturate) for value in values)
         write(waves, low | high << narrow.width)
 
     return run

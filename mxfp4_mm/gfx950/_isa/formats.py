@@ -58,13 +58,14 @@ class Minifloat:
             size[self.overflow] = np.inf
         return np.concatenate([size, -size])
 
-    def encode(self, value: Array) -> Array:
+    def encode(self, value: Array, saturate: Array | bool = False) -> Array:
         """The nearest code to each float64, ties to even."""
         size = abs(value)
         exponent = np.maximum((size.view(np.int64) >> 52) - 1023, 1 - self._bias)
         per_step = (1023 + self.mantissa_bits - exponent << 52).view(np.float64)
         code = np.rint(size * per_step) + (exponent + self._bias - 1 << self.mantissa_bits)
-        code = np.where(code <= self.largest, code, self.overflow).astype(np.uint32)
+        overflow = np.where(saturate, self.largest, self.overflow)
+        code = np.where(code <= self.largest, code, overflow).astype(np.uint32)
         signed = code | np.signbit(value).astype(np.uint32) << self.width - 1
         return np.where(np.isnan(value), np.uint32(self.nan), signed)
 

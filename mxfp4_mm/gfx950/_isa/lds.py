@@ -83,7 +83,7 @@ for size in (1, 2, 4, 8, 12, 16):
 for size in (1, 2):
     forms[f"write_b{8 * size}_d16_hi"] = partial(_write, size, 0, "d16_hi")
     for sign in "ui":
-        for half in ("", "d16", "d16_hi"):
+        for half in ("",) if (sign, size) == ("i", 2) else ("", "d16", "d16_hi"):
             name = f"read_{sign}{8 * size}_{half}".rstrip("_")
             forms[name] = partial(_read, size, 0, sign == "i", half)
 for size in (4, 8):
@@ -102,7 +102,8 @@ for width, types in ((32, (np.uint32, np.int32)), (64, (np.uint64, np.int64))):
     for name, kind in integer_atomics(*types).items():
         atomics[f"{_NAMES.get(name, f'{name}_u')}{width}"] = kind
 for name, kind in atomics.items():
-    forms[name] = partial(_atomic, kind, False)
+    if "xchg" not in name:
+        forms[name] = partial(_atomic, kind, False)
     forms["_rtn_".join(name.rsplit("_", 1))] = partial(_atomic, kind, True)
 
 for name, decoder in forms.items():

@@ -42,7 +42,8 @@ def _scratch(op: Operands, texts: list[str], size: int) -> Addressing:
 
 
 def _buffer(op: Operands, texts: list[str], size: int) -> Addressing:
-    lane_offset = op.dword(texts[0] if op.modifier("offen") else "0")
+    has_index, has_offset = op.number("idxen"), op.number("offen")
+    per_lane = op.dwords(texts[0] if has_index or has_offset else "0", has_index + has_offset)
     descriptor, wave_offset = op.dwords(texts[1], 4), op.dword(texts[2])
     immediate, unit = op.number("offset"), min(size, 4)
 
@@ -50,10 +51,14 @@ def _buffer(op: Operands, texts: list[str], size: int) -> Addressing:
         low, high, records, flags = descriptor(waves).astype(np.int64)
         if (high & _SWIZZLED | flags & _ADDS_LANE).any():
             raise unsupported("swizzled buffers, or those that add the lane's number")
-        # The guide leaves the scalar offset out of the range check, but the chip does not.
-        offset = waves.spread(wave_offset(waves).astype(np.int64) + immediate + lane_offset(waves))
-        lengths = _lengths(waves, size)
-        if offset.max() + size > records.min():
+        registers, lengths = per_lane(waves), _lengths(waves, size)
+        offset = wave_offset(waves).astype(np.int64) + immediate
+        offset = offset + registers[-1] if has_offset else waves.spread(offset)
+        if has_index:
+            offset = offset + registers[0] * (high >> 16 & 0x3FFF)
+            lengths = lengths * (registers[0] < records)
+        elif offset.max() + size > records.min():
+            # The guide leaves the scalar offset out of this check, but the chip does not.
             lengths = np.minimum(lengths, np.maximum(records - offset & -unit, 0)).astype(np.int8)
         return ((high & 0xFFFF) << 32 | low) + offset, lengths
 

@@ -43,7 +43,9 @@ class _Clash(NamedTuple):
         index, part, lane, byte = np.unravel_index(wrong.argmax(), wrong.shape)
         new, old = self.new, self.old
         whose = "the same wave's" if old.wave == new.wave else f"wave {old.wave}'s"
-        lacking = "no s_waitcnt has covered" if self.unfinished else "no barrier has followed"
+        lacking = (
+            "no s_waitcnt has covered" if self.unfinished else "no barrier has followed the end of"
+        )
         why = (
             f"it {new.kind}s LDS byte {self.addresses[part, lane] + byte:,}, and {lacking} "
             f"{whose} {old.kind} of that byte, {old.step.instruction}"

@@ -3,6 +3,9 @@
 An access is open from its issue until a wait has covered it and a barrier has followed. Another
 wave's access to its bytes in that time is a race, unless both read or both are atomic. A wave's
 own LDS instructions keep their order, but its loads from memory to LDS may land at any time.
+
+Such a load cannot overtake a read that was issued before it, in its own wave or before a barrier,
+even if no wait has covered that read. AMD's own GEMM kernels count on this.
 """
 
 from __future__ import annotations
@@ -15,8 +18,13 @@ from typing import NamedTuple
 from .._isa import Step
 from .waits import MAX_LDS, MAX_VECTOR_MEMORY, newest
 
-READ, WRITE, UPDATE = "read", "write", "update"
-_CLASHES = {READ: (WRITE, UPDATE), WRITE: (READ, WRITE, UPDATE), UPDATE: (READ, WRITE)}
+READ, WRITE, UPDATE, _EARLIER_READ = "read", "write", "update", "earlier read"
+_CLASHES = {
+    READ: (WRITE, UPDATE),
+    WRITE: (READ, _EARLIER_READ, WRITE, UPDATE),
+    UPDATE: (READ, _EARLIER_READ, WRITE),
+}
+_LOAD_CLASHES = (READ, WRITE, UPDATE)
 
 
 class Access(NamedTuple):
@@ -53,9 +61,9 @@ class Workgroup:
         """The accesses that race with the new one, each cut down to the bytes that they share."""
         own = self.lds_queues if new.step.to_lds else self.arriving
         for old in own.get(new.wave, ()):
-            if old and old.touched & new.touched:
+            if old and old.kind != READ and old.touched & new.touched:
                 yield old._replace(touched=old.touched & new.touched)
-        for kind in _CLASHES[new.kind]:
+        for kind in _LOAD_CLASHES if new.step.to_lds else _CLASHES[new.kind]:
             for wave, touched in self.open_bytes[kind].items():
                 if wave != new.wave and touched & new.touched:
                     for (owner, step, its_kind), its_bytes in self.open_accesses.items():
@@ -85,7 +93,7 @@ class Workgroup:
         self.open_accesses.clear()
         for queue in (*self.lds_queues.values(), *self.arriving.values()):
             for access in filter(None, queue):
-                self._open(access)
+                self._open(access._replace(kind=_EARLIER_READ) if access.kind == READ else access)
 
     def _open(self, access: Access) -> None:
         wave, step, kind, touched, _ = access

@@ -46,7 +46,7 @@ def _needed(first: Step, second: Step) -> int:
         return _after_vector(first, second)
     if first.stored & second.writes and second.unit is Unit.VECTOR:
         return 2
-    return int(second.to_lds and first.writes >> M0 & 1)
+    return int(first.writes >> M0 & 1 and second.instruction.opcode.startswith("global_load_lds"))
 
 
 def _multiplies_f32(step: Step) -> bool:
