@@ -21,6 +21,8 @@ _FLAGS = frozenset(
     {"offen", "idxen", "lds", "sc0", "sc1", "nt", "glc", "gds", "clamp"}
     | {"row_mirror", "row_half_mirror"}
 )
+# Any other directive, such as .rept in inline asm, may make code, and counts as an unknown opcode.
+_BOOKKEEPING = re.compile(r"\.(file|cfi_\w+|p2align|section|size|set)\b")
 _DATA_WIDTHS = {".byte": 1, ".short": 2, ".long": 4, ".quad": 8}
 
 
@@ -73,7 +75,13 @@ class Kernel:
     @cached_property
     def descriptor(self) -> dict[str, int]:
         fields = re.findall(r"^\s*\.amdhsa_(\w+)\s+(\d+)\s*$", self.text, re.MULTILINE)
-        return {name: int(value) for name, value in fields}
+        # In a kernel that calls functions these two are expressions, which the metadata resolves.
+        total = self.metadata["vgpr_count"]
+        resolved = {
+            "next_free_vgpr": total,
+            "accum_offset": total - self.metadata.get("agpr_count", 0),
+        }
+        return resolved | {name: int(value) for name, value in fields}
 
     def instructions(self) -> tuple[list[Instruction], dict[str, int]]:
         """The instructions, and the index at which each label stands."""
@@ -93,7 +101,7 @@ class Kernel:
             if line.startswith(".loc"):
                 _, file, number, *_ = line.split()
                 location = (files[file].rstrip("/"), int(number)) if int(number) else None
-            elif line and (line[0] != "." or line.split()[0] in _DATA_WIDTHS):
+            elif line and not _BOOKKEEPING.match(line):
                 instructions.append(_instruction(line, location))
         return instructions, labels
 
@@ -101,7 +109,7 @@ class Kernel:
         """The bytes of a table in the file's read-only data."""
         name = re.escape(symbol)
         table = re.search(rf"^{name}:(.*?)^\s*\.size\s+{name},", self.module, re.M | re.S)
-        if table is None:
+        if table is None or f"{symbol},@object" not in self.module:
             return None
         data = b""
         for directive, value in re.findall(r'^\s*(\.\w+)\s+(".*"|\S+)', table[1], re.MULTILINE):

@@ -43,7 +43,7 @@ class Chip:
 
 
 @contextmanager
-def emulate(*, execute: bool = True, instruction_limit: int = 1_000_000) -> Iterator[Chip]:
+def emulate(*, execute: bool = True, instruction_limit: int = 250_000) -> Iterator[Chip]:
     """Within the block, Triton and `load_inline` kernels are built for gfx950 and run on the CPU.
 
     A kernel that misbehaves raises `KernelFault` from its launch, as does a wave that executes

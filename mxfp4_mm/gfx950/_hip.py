@@ -15,7 +15,7 @@ from unittest import mock
 from . import _hardware, _hip_build
 from ._assembly import Kernel, read_kernels
 from ._dispatch import Dispatch, Submit
-from ._tensors import Pointers
+from ._tensors import find_tensor, recording_pointers
 
 _INVALID_VALUE, _INVALID_CONFIGURATION, _LAUNCH_FAILURE = 1, 9, 719
 
@@ -30,7 +30,7 @@ _Callback = ctypes.CFUNCTYPE(
 
 # A library stays loaded, and its owner keeps it, from one `emulate()` to the next.
 _libraries: dict[str, _Library] = {}
-_chips: list[tuple[Submit, Pointers]] = []
+_chips: list[Submit] = []
 _failures: dict[int, BaseException] = {}  # by thread
 
 
@@ -56,7 +56,6 @@ class _Library:
 def _launch(kernel: Kernel, configuration: _Configuration, values: Any) -> int:
     if not _chips:
         raise RuntimeError(f"{kernel.name} was built by the emulator and runs only in emulate()")
-    submit, known = _chips[-1]
     packed = bytearray(kernel.metadata["kernarg_segment_size"])
     pointers = []
     for index, (offset, size, kind) in enumerate(kernel.arguments):
@@ -65,7 +64,7 @@ def _launch(kernel: Kernel, configuration: _Configuration, values: Any) -> int:
         packed[offset : offset + size] = ctypes.string_at(values[index], size)
         # Any aligned word of a struct may be a pointer.
         for at in range(offset, offset + size - 7, 8):
-            if span := known.find(int.from_bytes(packed[at : at + 8], "little")):
+            if span := find_tensor(int.from_bytes(packed[at : at + 8], "little")):
                 field = f" + {at - offset}" if size > 8 else ""
                 pointers.append((at, f"argument {index}{field}", span))
     grid, block = tuple(configuration.grid), tuple(configuration.block)
@@ -76,7 +75,7 @@ def _launch(kernel: Kernel, configuration: _Configuration, values: Any) -> int:
         return _LAUNCH_FAILURE
     if dispatch.lds_bytes > _hardware.LDS_BYTES:
         return _INVALID_VALUE
-    submit(dispatch)
+    _chips[-1](dispatch)
     return 0
 
 
@@ -92,9 +91,8 @@ def _build(options: dict[str, Any]) -> str:
             "the emulator builds no torch headers or Python bindings: give load_inline "
             'no_implicit_headers=True and is_python_module=False, and call an extern "C" launcher'
         )
-    files = options["sources"]
     path, listings = _hip_build.build(
-        {Path(file).name: Path(file).read_bytes() for file in files},
+        {Path(file).name: Path(file).read_bytes() for file in options["sources"]},
         options["extra_cuda_cflags"] or [],
         options["extra_include_paths"] or [],
     )
@@ -123,11 +121,10 @@ def runtime(submit: Submit) -> Iterator[None]:
         return function
 
     build.__signature__ = signature  # type: ignore[attr-defined]  # for a nested emulate()
-    pointers = Pointers()
-    _chips.append((submit, pointers))
+    _chips.append(submit)
     try:
         with (
-            pointers.recording(),
+            recording_pointers(),
             mock.patch.object(cpp_extension, "_jit_compile", build),
             mock.patch.object(ctypes.CDLL, "__getitem__", lookup),
         ):

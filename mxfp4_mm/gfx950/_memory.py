@@ -107,7 +107,7 @@ class GlobalMemory:
             self._tensors[span] = self._regions[slot] = Region(
                 name,
                 slot_address(slot) + span.storage_offset,
-                Bytes(np.frombuffer(host, np.uint8)),
+                Bytes(np.ctypeslib.as_array(host)),
                 size,
                 [(n, it.start - span.start, it.end - span.start) for n, it in overlapping.items()],
             )
@@ -273,7 +273,7 @@ class Lds:
         order = slice(None, None, -1 if check_values else 1)
         self._content.scatter(offsets[active][order].copy(), data[active][order])
         if check_values:
-            check_values(before != data, self._content.gather(offsets, size) != data)
+            check_values(data != before, self._content.gather(offsets, size) != data)
 
     def update(
         self,

@@ -10,7 +10,7 @@ import numpy as np
 from ._dispatch import Dispatch
 from ._hardware import LANES
 from ._memory import ARGUMENTS, PACKET, GlobalMemory, slot_address
-from ._waves import EXEC, SATURATE, SCC, Array, Waves, mask_of
+from ._waves import EXEC, LANE, SATURATE, SCC, Array, Waves, mask_of
 
 # The SGPRs that a kernel's descriptor can ask for, in order, and the slots that they point to.
 _USER_SGPRS = (("dispatch_ptr", PACKET), ("queue_ptr", 0), ("kernarg_segment_ptr", ARGUMENTS))
@@ -58,8 +58,7 @@ def set_registers(waves: Waves, dispatch: Dispatch, segment: bytes, workgroup_of
         waves.scalar[register] = value
 
     width, height, _ = dispatch.block
-    thread = np.arange(len(workgroup_of) * LANES) % (dispatch.waves_per_workgroup * LANES)
-    thread = thread.reshape(-1, LANES)
+    thread = waves.indices[:, None] % dispatch.waves_per_workgroup * LANES + LANE
     x, y, z = thread % width, thread // width % height, thread // (width * height)
     waves.vector[0] = x | y << 10 | z << 20
     waves.scalar[EXEC : EXEC + 2] = mask_of(thread < math.prod(dispatch.block))

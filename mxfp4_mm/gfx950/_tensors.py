@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from unittest import mock
 
 import torch
 
 _data_ptr = torch.Tensor.data_ptr
-_PRUNE_AT = 256
+_PRUNE_EVERY = 256
 
 
 @dataclass(frozen=True)
@@ -43,29 +42,26 @@ class Span:
         return self.start < other.end and other.start < self.end
 
 
-class Pointers:
-    """The tensors whose address was taken. A C++ launcher is given nothing but those addresses."""
+# The tensors whose address was taken: a C++ launcher is given nothing but those addresses.
+_taken: dict[int, Span] = {}
 
-    def __init__(self) -> None:
-        self._spans: dict[int, Span] = {}
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        def data_ptr(tensor: torch.Tensor) -> int:
-            address = _data_ptr(tensor)
-            if address and tensor.is_cpu:
-                if len(self._spans) % _PRUNE_AT == 0:
-                    self._spans = {
-                        at: span for at, span in self._spans.copy().items() if span.alive
-                    }
-                self._spans[address] = Span.of(tensor)
-            return address
+def _recorded_data_ptr(tensor: torch.Tensor) -> int:
+    address = _data_ptr(tensor)
+    if address and tensor.is_cpu:
+        if address not in _taken and len(_taken) % _PRUNE_EVERY == 0:
+            for start, span in _taken.copy().items():
+                if not span.alive:
+                    _taken.pop(start, None)
+        _taken[address] = Span.of(tensor)
+    return address
 
-        with mock.patch.object(torch.Tensor, "data_ptr", data_ptr):
-            yield
 
-    def find(self, address: int) -> Span | None:
-        """The living tensor that holds the address and starts nearest to it."""
-        spans = self._spans.copy().values()
-        holding = [span for span in spans if span.start <= address < span.end and span.alive]
-        return max(holding, key=lambda span: span.start, default=None)
+def recording_pointers() -> AbstractContextManager[object]:
+    return mock.patch.object(torch.Tensor, "data_ptr", _recorded_data_ptr)
+
+
+def find_tensor(address: int) -> Span | None:
+    """The living tensor that holds the address and starts nearest to it."""
+    holding = [it for it in _taken.copy().values() if it.start <= address < it.end and it.alive]
+    return max(holding, key=lambda span: span.start, default=None)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ._hardware import POISON
+from ._hardware import COMPUTE_UNITS, LANES, POISON
 
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
 
@@ -36,7 +37,9 @@ class _CpuAsGpu(TorchFunctionMode):
             kwargs = {**kwargs, "device": _on_cpu(kwargs["device"])}
         result = func(*args, **kwargs)
         if func in _ALLOCATORS and type(result) is torch.Tensor and result.is_cpu:
-            result.untyped_storage().fill_(POISON)
+            torch.empty(0, dtype=torch.uint8, device="cpu").set_(result.untyped_storage()).fill_(
+                POISON
+            )
         return result
 
 
@@ -47,6 +50,19 @@ def _on_cpu(device: Any) -> Any:
 
 @contextmanager
 def cpu_as_gpu() -> Iterator[None]:
-    # Launches finish before they return, so there is never anything to wait for.
-    with _CpuAsGpu(), mock.patch.object(torch.cuda, "synchronize", lambda device=None: None):
+    properties = SimpleNamespace(
+        name="AMD Instinct MI355X (emulated)",
+        gcnArchName="gfx950",
+        major=9,
+        minor=5,
+        multi_processor_count=COMPUTE_UNITS,
+        warp_size=LANES,
+    )
+    with ExitStack() as stack:
+        stack.enter_context(_CpuAsGpu())
+        # Launches finish before they return, so there is never anything to wait for.
+        stack.enter_context(mock.patch.object(torch.cuda, "synchronize", lambda device=None: None))
+        if not torch.cuda.is_available():  # or else torch itself relies on the true answers
+            answers = {"current_device": lambda: 0, "get_device_properties": lambda *_: properties}
+            stack.enter_context(mock.patch.multiple(torch.cuda, **answers))
         yield

@@ -5,6 +5,8 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -16,7 +18,7 @@ from triton.backends.driver import DriverBase
 from triton.runtime.cache import get_cache_manager
 
 from . import _hardware
-from ._assembly import read_kernels
+from ._assembly import Kernel, read_kernels
 from ._dispatch import Dispatch, Submit
 from ._tensors import Span
 
@@ -25,14 +27,19 @@ _DEVICE = -1
 _FLOATS = {"fp16": "<e", "fp32": "<f", "f32": "<f", "fp64": "<d"}
 
 
+@lru_cache(maxsize=256)
+def _read_kernel(key: str, function: str, symbol: str) -> Kernel:
+    """Triton hands a driver only the binary, but keeps the assembly beside it in its cache."""
+    files = get_cache_manager(key).get_group(f"{function[:150]}.json")
+    (path,) = (path for name, path in files.items() if name.endswith(".amdgcn"))
+    return read_kernels(Path(path).read_text(encoding="utf-8"))[symbol]
+
+
 class _Launcher:
-    """Triton makes one for each compiled kernel, and keeps it from one `emulate()` to the next."""
+    """Triton may keep one from one `emulate()` to the next, so it holds no chip."""
 
     def __init__(self, source: Any, metadata: Any) -> None:
-        files = get_cache_manager(metadata.hash).get_group(f"{source.name[:150]}.json")
-        (path,) = (path for name, path in files.items() if name.endswith(".amdgcn"))
-        with open(path, encoding="utf-8") as file:
-            self._kernel = read_kernels(file.read())[metadata.name]
+        self._kernel = _read_kernel(metadata.hash, source.name, metadata.name)
         self._signature = source.signature
         self._block = (metadata.num_warps * _hardware.LANES, 1, 1)
         self._lds = metadata.shared
@@ -107,7 +114,7 @@ class _Utils:
         return None, name, 0, 0, _hardware.MAX_THREADS
 
 
-class _Driver(DriverBase):  # type: ignore[misc]
+class _Driver(DriverBase):
     launcher_cls = _Launcher
     utils = _Utils()
 

@@ -51,7 +51,7 @@ def _bit(index: Array, value: Array) -> Array:
 
 
 def _field_mask(kind: type, width: Array, offset: Array) -> Array:
-    one = np.ones((1, 1), kind)
+    one: Array = np.ones((1, 1), kind)
     return _bit(width, one) - 1 << bits.amount(offset, one)
 
 

@@ -15,8 +15,8 @@ from .._program import Block
 from .._waves import Waves
 
 
-@lru_cache(maxsize=8192)
-def _walk(kind: type, state: Any, block: Block, *context: Any) -> Any:
+@lru_cache(maxsize=8192, typed=True)
+def _walk(state: Any, block: Block, *context: Any) -> Any:
     for step in block.steps:
         try:
             state = state.after(step, *context)
@@ -47,7 +47,7 @@ class Paths:
     def _next(self, number: int, row: int, block: Block, context: tuple[Any, ...]) -> int:
         old = self._states[number]
         try:
-            state = _walk(type(old), old, block, *context)
+            state = _walk(old, block, *context)
         except Violation as violation:
             violation.row = int(row)
             raise
