@@ -40,9 +40,7 @@ from torch.utils import cpp_extension
 
 __all__ = ["best_plan", "candidates", "custom_kernel", "run"]
 
-# ==================================================================================================
-# Triton kernels
-# ==================================================================================================
+# ======== Triton kernels ========
 
 
 @triton.jit
@@ -245,9 +243,7 @@ def _merge_kernel(partial, c, size, SPLITS: tl.constexpr, WIDTH: tl.constexpr):
     tl.store(c + first + offsets, sums.to(tl.bfloat16), inside, cache_modifier=".wt")
 
 
-# ==================================================================================================
-# C++ kernels: common types, a thin layer for each chip, then the kernels on top
-# ==================================================================================================
+# ======== C++ kernels: common types, a thin layer for each chip, then the kernels on top ========
 
 # A program that embeds this file may define LAUNCH_QUEUE here; the entry uses the default queue.
 _CPP_PRELUDE = ""
@@ -298,6 +294,7 @@ DEVICE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 DEVICE u32 wave_index() { return __builtin_amdgcn_readfirstlane(thread_index()) / WAVE; }
 DEVICE u32 group_across() { return __builtin_amdgcn_workgroup_id_x(); }
 DEVICE u32 group_down() { return __builtin_amdgcn_workgroup_id_y(); }
+DEVICE u32 low_byte(u32 x) { return x; }  // the matrix instruction reads no more of a scale
 DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 DEVICE void sync_wave() {
   __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "wavefront");
@@ -323,16 +320,16 @@ struct Operand { Words codes; u32 scale; };
 typedef Operand Activations, Weights;
 
 DEVICE Activations quantise(const Block& block) {
+  Activations out;
   Vector<unsigned short, 2> halves = 0;
   UNROLLED (int i = 0; i < 16; ++i) {
     u32 magnitudes = block[i / 4].word[i % 4] & 0x7FFF7FFF;
     halves = __builtin_elementwise_max(halves, __builtin_bit_cast(decltype(halves), magnitudes));
+    out.codes.word[i % 4] = magnitudes;  // the converts overwrite it; a dead value costs no move
   }
   u32 exponent = ((halves.x > halves.y ? halves.x : halves.y) + 0x20u) >> 7;
   u32 scale = (exponent > 3 ? exponent : 3) - 2;
-  Activations out;
   // Each convert writes one byte. Going round the words spares the wait between two such writes.
-  UNROLLED (int i = 0; i < 4; ++i) out.codes.word[i] = block[i].word[0];
 #define CONVERT(byte)                                                        \
   UNROLLED (int i = 0; i < 4; ++i)                                           \
     out.codes.word[i] = __builtin_amdgcn_cvt_scalef32_pk_fp4_bf16(           \
@@ -384,6 +381,7 @@ DEVICE u32 thread_index() { return threadIdx.x; }
 DEVICE u32 wave_index() { return __shfl_sync(~0u, threadIdx.x / WAVE, 0); }
 DEVICE u32 group_across() { return blockIdx.x; }
 DEVICE u32 group_down() { return blockIdx.y; }
+DEVICE u32 low_byte(u32 x) { return x & 0xFF; }
 DEVICE void keep_order() { asm volatile("" ::: "memory"); }
 DEVICE void sync_wave() { __syncwarp(); }
 
@@ -443,8 +441,8 @@ DEVICE u32 rounded_pair(const Words& eight, int i, u32 scale) {
   return minus(x, pivot);
 }
 
-// A lane's two blocks of weights as eight operands. Operand [h][w] has, of word w, codes i and
-// i + 4 for i = 2 h and 2 h + 1. In bf16's lowest exponent bits a code reads as its value * 2^-126.
+// A lane's two blocks of weights as eight operands: [h][w] has, of word w, codes i and i + 4 for
+// i = 2 h and 2 h + 1. In bf16's lowest exponent bits a code reads as its value * 2^-126.
 typedef Array<Block, 2> Weights;
 DEVICE Weights decode(const Array<Words, 2>& codes, const Array<u32, 2>& scales, bool live = true) {
   Weights out;
@@ -496,7 +494,8 @@ DEVICE void store(char* corner, u32 pitch, u32 row0, u32 rows, u32 lane, const S
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
         : "=r"(pair) : "f"(sums.item[i + 2] * RESTORE), "f"(sums.item[i] * RESTORE));
     asm volatile(IF_BELOW(2, 3, "st.global.u32 [%0], %1")
-                 ::"l"(corner + lane_row(lane) * 4 + size_t(row) * pitch), "r"(pair), "r"(row), "r"(rows));
+                 ::"l"(corner + lane_row(lane) * 4 + size_t(row) * pitch), "r"(pair), "r"(row),
+                   "r"(rows));
   }
 }
 
@@ -534,7 +533,9 @@ struct Share {
   DEVICE u32 scale_offset(u32 tile, u32 step, u32 lane) const {
     return (tile0 % 2 + tile) / 2 * scale_pitch + step / 2 * 256 + weights_offset(lane) / 4;
   }
-  DEVICE u32 scale_shift(u32 tile, u32 step) const { return step % 2 * 16 + (tile0 + tile) % 2 * 8; }
+  DEVICE u32 scale_shift(u32 tile, u32 step) const {
+    return step % 2 * 16 + (tile0 + tile) % 2 * 8;
+  }
 
   DEVICE void write(u32 band, u32 tile, u32 lane, const Sums& sums) const {
     char* corner = p.c + (size_t(row0) * p.n + tile0 * 16) * 2;
@@ -552,14 +553,17 @@ DEVICE void gather_blocks(Block& values, Words (&stage)[BAND][16], u32 lane) {
   sync_wave();
 }
 
-// The waves of a workgroup divide k between them, STEPS steps at a time.
-template <u32 ROWS, u32 COLUMNS, u32 WAVES, u32 STEPS>
-__global__ __launch_bounds__(WAVES * WAVE) void split_k(Problem p) {
+// The waves of a workgroup divide k between them, STEPS steps at a time. If k is exactly ONE_TURN
+// each, the compiler drops the loop, the masks and most of the address arithmetic.
+template <u32 ROWS, u32 COLUMNS, u32 WAVES, u32 STEPS, bool ONE_TURN>
+__global__ __launch_bounds__(WAVES * WAVE, ONE_TURN && WAVE == 64 ? 2 : 1) void split_k(Problem p) {
+  if (ONE_TURN) p.k = WAVES * STEPS * 128;
   constexpr u32 BANDS = ROWS / BAND, TILES = COLUMNS / 16, FRAGMENTS = BANDS * TILES;
     constexpr bool COALESCED = STEPS > 1;  // over a short k the trip through LDS does not pay
   __shared__ Words stage[COALESCED ? WAVES : 1][BAND][16];
   __shared__ Sums partial[WAVES][FRAGMENTS][WAVE];
   const u32 lane = thread_index() % WAVE, wave = wave_index();
+  __builtin_assume(wave < WAVES);
   const Share<ROWS, TILES> share{p};
   const u32 a_row = COALESCED ? lane / 16 : lane_row(lane);
   const u32 a_byte = COALESCED ? lane % 16 * 16 : lane_block(lane) * 64;
@@ -573,7 +577,7 @@ __global__ __launch_bounds__(WAVES * WAVE) void split_k(Problem p) {
     Array<u32, LANE_COLUMNS> scales[STEPS][TILES];
     UNROLLED (u32 s = 0; s < STEPS; ++s) {
       const u32 step = turn * STEPS + s, byte = step * 256 + a_byte;
-      const u32 a_at = byte < p.k * 2 ? a_row * p.a_pitch + byte : NOWHERE;
+      const u32 a_at = ONE_TURN || byte < p.k * 2 ? a_row * p.a_pitch + byte : NOWHERE;
       UNROLLED (u32 band = 0; band < BANDS; ++band) {
         const u32 at = a_at + band * BAND * p.a_pitch;
         if (!COALESCED) share.a.read(values[s][band], at);
@@ -595,15 +599,16 @@ __global__ __launch_bounds__(WAVES * WAVE) void split_k(Problem p) {
         if (COALESCED) gather_blocks(values[s][band], stage[wave], lane);
         a[band] = quantise(values[s][band]);
       }
-      const u32 keep = step * 128 + lane_block(lane) * 32 < p.k ? 0xFF : 0;  // padding may be NaN
+      const bool padding = !ONE_TURN && step * 128 + lane_block(lane) * 32 >= p.k;  // may be NaN
       UNROLLED (u32 tile = 0; tile < TILES; ++tile) {
-        for (u32& scale : scales[s][tile].item) scale = scale >> share.scale_shift(tile, step) & keep;
+        for (u32& scale : scales[s][tile].item)
+          scale = padding ? 0 : low_byte(scale >> share.scale_shift(tile, step));
         const Weights b = decode(codes[s][tile], scales[s][tile]);
         UNROLLED (u32 band = 0; band < BANDS; ++band) multiply(sums[band][tile], b, a[band]);
       }
     }
     turn += WAVES;
-  } while (turn * STEPS * 128 < p.k);
+  } while (!ONE_TURN && turn * STEPS * 128 < p.k);
 
   // 3. Add the waves' sums in order, a fragment to a wave.
   UNROLLED (u32 f = 0; f < FRAGMENTS; ++f) partial[wave][f][lane] = sums[f / TILES][f % TILES];
@@ -620,7 +625,9 @@ __global__ __launch_bounds__(WAVES * WAVE) void split_k(Problem p) {
 template <u32 ROWS, u32 COLUMNS, u32 WAVES, u32 STEPS>
 const char* launch_split_k(Problem p, u32) {
   dim3 grid(ceil_div(p.n, COLUMNS), ceil_div(p.m, ROWS));
-  return enqueue(split_k<ROWS, COLUMNS, WAVES, STEPS>, grid, WAVES * WAVE, p);
+  auto kernel = p.k == WAVES * STEPS * 128 ? split_k<ROWS, COLUMNS, WAVES, STEPS, true>
+                                           : split_k<ROWS, COLUMNS, WAVES, STEPS, false>;
+  return enqueue(kernel, grid, WAVES * WAVE, p);
 }
 """
 
@@ -641,7 +648,7 @@ struct alignas(8) Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
                  ::"r"(address_of(this)), "r"(bytes));
   }
-  // Writes sums to `to` in another block of the cluster, counting the bytes at that block's barrier.
+  // Writes sums to `to` in another block of the cluster, counting the bytes at its barrier.
   DEVICE void send(u32 block, Sums& to, const Sums& sums) {
     asm volatile("{ .reg .u32 to, count; mapa.shared::cluster.u32 to, %0, %2;"
                  " mapa.shared::cluster.u32 count, %1, %2;"
@@ -710,7 +717,7 @@ struct Warpgroup {
     if (splits > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
   }
 
-  // A rounder keeps to one band, takes every STRIDE-th step, and loads two of its steps ahead.
+  // A rounder keeps to one band, takes every STRIDE-th step, and loads two of them ahead.
   DEVICE void round_activations() {
     constexpr u32 STRIDE = ROUNDERS / BANDS;
     const u32 row = (warp - TILES) % BANDS * BAND + lane_row(lane), first = (warp - TILES) / BANDS;
@@ -755,7 +762,8 @@ struct Warpgroup {
     // 1. Keep two steps of the tile on their way to registers.
     const u32 tile = least(warp, share.tiles - 1);
     const u32 own_steps = (length / 32 + 3 - lane_block(lane)) / 4;  // with this lane's block in k
-    const char* next = share.b.base + (tile * share.tile_pitch + step0 * 1024 + weights_offset(lane));
+    const u32 start = tile * share.tile_pitch + step0 * 1024 + weights_offset(lane);
+    const char* next = share.b.base + start;
     const char* next_scales = share.scales.base + share.scale_offset(tile, step0, lane);
     Array<Words, 2> codes[2] = {};
     uint2 words[2] = {};
@@ -864,9 +872,7 @@ def _cpp_source(arch: str) -> str:
     return "".join([_CPP_HEADERS[arch], _CPP_PRELUDE, _CPP_TYPES, *parts, table, _CPP_ENTRY])
 
 
-# ==================================================================================================
-# Building and loading the C++ kernels
-# ==================================================================================================
+# ======== Building and loading the C++ kernels ========
 
 _CPP_HEADERS = {"gfx950": "#include <hip/hip_runtime.h>\n", "sm90": "#include <cuda_runtime.h>\n"}
 _CPP_FLAGS = {
@@ -897,7 +903,7 @@ def _extension(arch: str) -> ctypes.CDLL:
     folder = Path(root, name)
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / "builder", "w") as builder:
-        # This lock dies with its process. Torch's does not, so under ours any that is left is stale.
+        # This lock dies with its process. Torch's does not, so one found under ours is stale.
         fcntl.flock(builder, fcntl.LOCK_EX)
         (folder / "lock").unlink(missing_ok=True)
         with _environment("PYTORCH_ROCM_ARCH", "gfx950"):  # or torch builds for every AMD chip
@@ -927,9 +933,7 @@ def _cpp_builds(arch: str) -> bool:
     return True
 
 
-# ==================================================================================================
-# Plans: a kernel and its tile, rows x columns of C
-# ==================================================================================================
+# ======== Plans: a kernel and its tile, rows x columns of C ========
 
 
 def _ceil_div(x: int, y: int) -> int:
@@ -1042,6 +1046,7 @@ _SPLIT_K_TILES = {
     "gfx950": [
         _CppSplitK(16, 32, waves=4, steps=1),
         _CppSplitK(16, 16, waves=4, steps=1),
+        _CppSplitK(16, 16, waves=7, steps=8),
         _CppSplitK(16, 16, waves=14, steps=4),
         _CppSplitK(16, 32, waves=8, steps=2),
         _CppSplitK(16, 112, waves=4, steps=4),
@@ -1068,13 +1073,11 @@ _CPP_KERNELS: dict[str, list[_CppPlan]] = {
 def _cpp_index(arch: str, plan: _CppPlan) -> int:
     launchers = [kernel._launcher for kernel in _CPP_KERNELS[arch]]
     if plan._launcher not in launchers:
-        raise ValueError(f"plan ({plan}) is for another chip; take one of candidates({arch!r}, ...)")
+        raise ValueError(f"plan ({plan}) is for another chip than {arch}")
     return launchers.index(plan._launcher)
 
 
-# ==================================================================================================
-# Dispatch: the plans worth timing for a shape
-# ==================================================================================================
+# ======== Dispatch: the plans worth timing for a shape ========
 
 _COMPUTE_UNITS = {"gfx950": 256, "sm90": 132}
 _SUPPORTED = "AMD gfx950 (MI350X, MI355X) and NVIDIA sm90 (H100, H200)"
@@ -1094,9 +1097,9 @@ def _split_to_fill(plan: _TritonSplitK, m: int, n: int, k: int, units: int) -> _
 
 def _gfx950_plans(m: int, n: int, k: int, units: int) -> list[_Plan]:
     """The Triton tiles are those that have done well on the chip in other entries."""
-    tiles = _SPLIT_K_TILES["gfx950"]
-    short = [tile for tile in tiles if tile.steps == 1]
-    long = [tile for tile in tiles if tile.steps > 1 and tile.rows <= max(m, 16)]
+    # Deep tiles have the registers for one turn over k, but not for a loop.
+    tiles = [t for t in _SPLIT_K_TILES["gfx950"] if t.steps <= 2 or t.waves * t.steps * 128 == k]
+    short, long = [t for t in tiles if t.steps == 1], [t for t in tiles if t.steps > 1]
     if m <= 32 and k < 1024:
         return [*short, _Fused(4, 128, 256), _Fused(8, 128, 256), _Fused(16, 32, 256), _YARDSTICK]
     if m <= 16:
@@ -1105,7 +1108,7 @@ def _gfx950_plans(m: int, n: int, k: int, units: int) -> list[_Plan]:
     narrow, wide = [_YARDSTICK, _Fused(16, 128, 512)], [_Fused(16, 256, 512, warps=8)]
     fused = narrow + wide if _YARDSTICK._tiles(m, n) <= units else wide + narrow
     fused += [replace(fused[0], group=4, dies=8), _Fused(64 if m > 256 else 32, 128, 256)]
-    return [*fused, *(long if k >= 1024 else [short[0], *long[1:]])]
+    return [*fused, *(long if k >= 1024 else [short[0], *long])]
 
 
 def _sm90_plans(m: int, n: int, k: int, units: int) -> list[_Plan]:
@@ -1141,9 +1144,7 @@ def candidates(
     return tuple(plans(_row_bucket(m), n, k, compute_units or _COMPUTE_UNITS[arch]))
 
 
-# ==================================================================================================
-# The chip and the tuner
-# ==================================================================================================
+# ======== The chip and the tuner ========
 
 
 @dataclass(frozen=True, eq=False)
@@ -1183,7 +1184,7 @@ def _remembered_plan(a: Tensor, b: Tensor) -> _Plan | None:
 
 def _usable_plans(a: Tensor, b: Tensor) -> list[_Plan]:
     chip = _chip(_driver(), a.device)
-    plans = candidates(chip.arch, *_bucket(a, b), compute_units=chip.compute_units)
+    plans = candidates(chip.arch, len(a), len(b), a.shape[1], compute_units=chip.compute_units)
     return [plan for plan in plans if isinstance(plan, _TritonPlan) or _cpp_builds(chip.arch)]
 
 
@@ -1239,9 +1240,7 @@ def _winner(a: Tensor, b: Tensor) -> _Plan:
         return winners[shape]
 
 
-# ==================================================================================================
-# Entry points
-# ==================================================================================================
+# ======== Entry points ========
 
 _CODE_TYPES = (torch.float4_e2m1fn_x2, torch.uint8)
 _SCALE_TYPES = (torch.float8_e8m0fnu, torch.uint8)
@@ -1253,8 +1252,8 @@ def _scale_shape(n: int, k: int) -> tuple[int, int]:
 
 
 def _check_sizes(m: int, n: int, k: int) -> None:
-    if m < 0:
-        raise ValueError(f"A has m = {m}, but m must not be negative")
+    if not 0 <= m < 2**31:
+        raise ValueError(f"A has m = {m}, but m must be at least 0 and below 2^31")
     if k % 64 or not 0 < k < _LONGEST:
         raise ValueError(f"A has k = {k}, but k must be a multiple of 64, above 0 and below 2^23")
     if n % 16 or not 0 < n < _LONGEST:

@@ -1,33 +1,17 @@
+import functools
 import math
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
 import reference
-
-DATA = Path(__file__).parents[1] / "data"
+from tests.vectors import load
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def vectors(request):
     """Load the arrays of one file in tests/data whose names have a prefix, on each device."""
-
-    def tensor(array):
-        if array.dtype == np.uint16:
-            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(array)
-
-    def load(name, prefix=""):
-        with np.load(DATA / f"{name}.npz") as arrays:
-            return {
-                key.removeprefix(prefix): tensor(array).to(request.param)
-                for key, array in arrays.items()
-                if key.startswith(prefix) and key != "group_names"
-            }
-
-    return load
+    return functools.partial(load, device=request.param)
 
 
 @pytest.fixture

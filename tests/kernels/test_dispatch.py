@@ -1,0 +1,64 @@
+"""The lists of plans, which need no device."""
+
+import itertools
+
+import pytest
+
+from submission import candidates
+from tests.kernels.support import is_cpp
+
+SIZES = [0, 1, 4, 16, 17, 32, 33, 64, 256, 5000], [16, 2112, 65536], [64, 512, 1024, 2880, 7168]
+
+
+def names(*shape, **options):
+    return [str(plan) for plan in candidates("gfx950", *shape, **options)]
+
+
+@pytest.mark.parametrize("arch", ["gfx950", "sm90"])
+def test_lists_are_short_distinct_and_have_both_languages(arch):
+    for shape in itertools.product(*SIZES):
+        plans = candidates(arch, *shape)
+        assert len(set(plans)) == len(set(map(str, plans))) == len(plans) <= 12
+        assert set(map(is_cpp, plans)) == {True, False}
+        assert plans == candidates(arch, *shape)
+
+
+@pytest.mark.parametrize(
+    ("shape", "first"),
+    [
+        ((4, 2880, 512), "C++ split-K"),
+        ((32, 4096, 512), "C++ split-K"),
+        ((16, 2112, 7168), "Triton split-K"),
+        ((16, 3072, 1024), "Triton split-K"),
+        ((17, 3072, 1024), "Triton fused"),
+        ((33, 4096, 512), "Triton fused"),
+    ],
+)
+def test_the_first_gfx950_plan_follows_m_and_k(shape, first):
+    assert names(*shape)[0].startswith(first)
+
+
+@pytest.mark.parametrize(
+    ("shape", "plan"),
+    [
+        ((4, 2880, 512), "Triton fused 4x128x256, 4 warps"),
+        ((16, 2112, 7168), "Triton split-K 16x128x512, 4 warps, 14 splits"),
+        ((32, 4096, 512), "Triton fused 16x32x256, 4 warps"),
+        ((32, 2880, 512), "Triton fused 8x128x256, 4 warps"),
+        ((64, 7168, 2048), "Triton fused 16x128x256, 4 warps"),
+        ((256, 3072, 1536), "Triton fused 16x256x512, 8 warps"),
+    ],
+)
+def test_tiles_that_did_well_on_the_chip_are_offered(shape, plan):
+    assert plan in names(*shape)
+
+
+def test_splits_fill_the_compute_units_without_exceeding_them():
+    assert names(16, 2112, 7168, compute_units=128)[0].endswith(", 7 splits")  # 17 tiles each
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(ValueError, match="arch is 'gfx942'"):
+        candidates("gfx942", 4, 64, 512)
+    with pytest.raises(ValueError, match="m = -1"):
+        candidates("sm90", -1, 64, 512)

@@ -1,0 +1,63 @@
+"""What the gfx950 code is made of, and how much of it runs. These are counts, not times."""
+
+import re
+import statistics
+
+import pytest
+
+import submission
+import task
+from mxfp4_mm.gfx950 import emulate
+from tests.kernels.support import OFFICIAL, is_cpp
+
+pytest.importorskip("ziglang", reason="needs no GPU, but the ziglang package to build for gfx950")
+
+BENCHMARKS = [(case["m"], case["n"], case["k"]) for case in task.BENCHMARKS]
+
+
+def launches(plan, shape, *, execute=True):
+    a, b_shuffle, b_scale_sh = submission._trial_inputs(*shape, "cpu")
+    with emulate(execute=execute) as chip:
+        chip.protect(A=a, B_shuffle=b_shuffle, B_scale_sh=b_scale_sh)
+        submission.run(plan, a, b_shuffle, b_scale_sh)
+    return chip.launches
+
+
+@pytest.mark.parametrize("shape", OFFICIAL, ids=str)
+def test_every_plan_uses_the_fp4_instructions_and_spills_nothing(shape):
+    for plan in submission.candidates("gfx950", *shape):
+        product, *merge = launches(plan, shape, execute=False)
+        assert "v_cvt_scalef32_pk_fp4_bf16" in product.assembly, plan
+        assert re.search("v_mfma_scale_f32_16x16x128_f8f6f4.*cbsz:4 blgp:4", product.assembly), plan
+        assert not any(launch.spills or launch.scratch_bytes for launch in [product, *merge]), plan
+
+
+def test_the_best_one_launch_plans_meet_their_budget():
+    counts = []
+    for shape in BENCHMARKS:
+        plans = filter(is_cpp, submission.candidates("gfx950", *shape))
+        best = min(
+            (launch for plan in plans for launch in launches(plan, shape)),
+            key=lambda launch: launch.busiest_cu_instructions,
+        )
+        counts.append(best.busiest_cu_instructions)
+        assert best.workgroups <= 256, shape
+        assert best.lds_bank_conflicts == 0, shape
+        assert best.round_trips == 1, shape
+        if shape[2] > 512:
+            assert [best.tensors[name].worst_line_use for name in ("A", "B_shuffle")] == [1, 1]
+            assert best.exposed_matrix_instructions == 0, shape
+    assert statistics.geometric_mean(counts) <= 1600
+
+
+@pytest.mark.parametrize(
+    ("shape", "name", "budget"),
+    [
+        (BENCHMARKS[1], "Triton split-K 16x128x512, 4 warps, 14 splits", 2920),
+        (BENCHMARKS[4], "Triton fused 16x128x512, 4 warps", 5920),
+        (BENCHMARKS[5], "Triton fused 16x256x512, 8 warps", 7048),
+    ],
+)
+def test_triton_plans_take_no_more_than_the_starting_entry(shape, name, budget):
+    [plan] = [plan for plan in submission.candidates("gfx950", *shape) if str(plan) == name]
+    assert sum(launch.busiest_cu_instructions for launch in launches(plan, shape)) <= budget
