@@ -559,7 +559,7 @@ template <u32 ROWS, u32 COLUMNS, u32 WAVES, u32 STEPS, bool ONE_TURN>
 __global__ __launch_bounds__(WAVES * WAVE, ONE_TURN && WAVE == 64 ? 2 : 1) void split_k(Problem p) {
   if (ONE_TURN) p.k = WAVES * STEPS * 128;
   constexpr u32 BANDS = ROWS / BAND, TILES = COLUMNS / 16, FRAGMENTS = BANDS * TILES;
-    constexpr bool COALESCED = STEPS > 1;  // over a short k the trip through LDS does not pay
+  constexpr bool COALESCED = STEPS > 1;  // over a short k the trip through LDS does not pay
   __shared__ Words stage[COALESCED ? WAVES : 1][BAND][16];
   __shared__ Sums partial[WAVES][FRAGMENTS][WAVE];
   const u32 lane = thread_index() % WAVE, wave = wave_index();
@@ -965,7 +965,7 @@ class _TritonPlan(_Plan):
         kernel[self._tiles(m, n), splits](
             a, b.view(torch.uint8), scales.view(torch.uint8), c, a.stride(0) // 2, m,
             n, k, self.rows, self.columns, self.depth, arch == "gfx950",
-            num_warps=self.warps, num_stages=2, **more,
+            num_warps=self.warps, num_stages=2, enable_fp_fusion=False, **more,
         )  # fmt: skip
 
     def __str__(self) -> str:
@@ -996,7 +996,7 @@ class _TritonSplitK(_TritonPlan):
         self._start(_split_k_kernel, splits, arch, a, b, scales, partial, TURNS=turns)
         width = 256
         _merge_kernel[(_ceil_div(c.numel(), width),)](
-            partial, c, c.numel(), splits, width, num_warps=1
+            partial, c, c.numel(), splits, width, num_warps=1, enable_fp_fusion=False
         )
 
     def __str__(self) -> str:

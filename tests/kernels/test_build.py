@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.utils import cpp_extension
+from torch.utils.hipify import hipify_python
 
 import submission
 from mxfp4_mm.gfx950 import emulate
@@ -81,3 +82,14 @@ def test_a_failed_build_leaves_the_triton_plans(load_entry, monkeypatch, chosen)
             c = load_entry().custom_kernel((a, None, None, *weights))
         assert dict(os.environ) == environment
     assert torch.equal(c, torch.full_like(c, 512))
+
+
+def test_hipify_leaves_the_hip_source_as_it_is(tmp_path):
+    """On ROCm, load_inline always rewrites its source with hipify; the offline build does not."""
+    source = tmp_path / "cuda.cu"
+    source.write_text(submission._cpp_source("gfx950"))
+    results = hipify_python.hipify(
+        str(tmp_path), output_directory=str(tmp_path), extra_files=[str(source)],
+        is_pytorch_extension=True, hipify_extra_files_only=True,
+    )  # fmt: skip
+    assert Path(results[str(source)].hipified_path).read_text().endswith(source.read_text())
