@@ -13,7 +13,6 @@ from functools import partial
 import reference
 import submission
 import task
-from mxfp4_mm import _project
 from mxfp4_mm.gfx950 import Chip, emulate
 
 S5 = task.BENCHMARKS[4]
@@ -47,12 +46,7 @@ def peak_state_bytes(rows: int) -> int:
 
 def cold_test_run() -> tuple[float, int]:
     """The seconds that `eval.py test` takes from empty caches, and its largest process's bytes."""
-    command = [
-        sys.executable,
-        _project.path("submission").with_name("eval.py"),
-        "test",
-        "--emulate",
-    ]
+    command = [sys.executable, "eval.py", "test", "--emulate"]
     with tempfile.TemporaryDirectory() as cache:
         caches = {"TRITON_CACHE_DIR": cache, "TORCH_EXTENSIONS_DIR": cache}
         start = time.perf_counter()

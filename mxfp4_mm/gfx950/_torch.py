@@ -63,6 +63,11 @@ def cpu_as_gpu() -> Iterator[None]:
         # Launches finish before they return, so there is never anything to wait for.
         stack.enter_context(mock.patch.object(torch.cuda, "synchronize", lambda device=None: None))
         if not torch.cuda.is_available():  # or else torch itself relies on the true answers
-            answers = {"current_device": lambda: 0, "get_device_properties": lambda *_: properties}
-            stack.enter_context(mock.patch.multiple(torch.cuda, **answers))
+            stack.enter_context(
+                mock.patch.multiple(
+                    torch.cuda,
+                    current_device=lambda: 0,
+                    get_device_properties=lambda *_: properties,
+                )
+            )
         yield

@@ -46,21 +46,13 @@ def _pack_clipped(kind: str, low: Array, high: Array) -> Array:
     return low | high << 16
 
 
-for name in [
-    "f32_i32",
-    "f32_u32",
-    "f64_i32",
-    "f64_u32",
-    "f16_i16",
-    "f16_u16",
-    "f32_f16",
-    "f16_f32",
-    "f32_f64",
-    "f64_f32",
-]:
-    define(f"v_cvt_{name}", name.replace("_", " <- "), lambda a: a)
-for name in ("i32_f32", "u32_f32", "i32_f64", "u32_f64", "i16_f16", "u16_f16"):
-    define(f"v_cvt_{name}", name.replace("_", " <- "), partial(_to_integer, name[:3]))
+for real, whole in (("f32", "32"), ("f64", "32"), ("f16", "16")):
+    for integer in (f"i{whole}", f"u{whole}"):
+        define(f"v_cvt_{real}_{integer}", f"{real} <- {integer}", lambda a: a)
+        define(f"v_cvt_{integer}_{real}", f"{integer} <- {real}", partial(_to_integer, integer))
+for real in ("f16", "f64"):
+    define(f"v_cvt_{real}_f32", f"{real} <- f32", lambda a: a)
+    define(f"v_cvt_f32_{real}", f"f32 <- {real}", lambda a: a)
 for byte in range(4):
     define(f"v_cvt_f32_ubyte{byte}", "f32 <- u32", partial(lambda at, a: a >> at & 0xFF, 8 * byte))
 define("v_cvt_flr_i32_f32", "i32 <- f32", lambda a: _to_integer("i32", np.floor(a)))
@@ -83,9 +75,8 @@ def _bf16_to_fp4(pair: Array, scale: Array) -> Array:
     scale = (scale >> 23 & 0xFF).astype(np.intp)
     if not (known := _FP4_FILLED.take(scale)).all():
         for byte in np.unique(scale[~known]):
-            _FP4_CODES[byte] = MINIFLOATS["fp4"].encode(
-                from_bf16(np.arange(1 << 16)) / SCALES[byte]
-            )
+            scaled = from_bf16(np.arange(1 << 16)) / SCALES[byte]
+            _FP4_CODES[byte] = MINIFLOATS["fp4"].encode(scaled)
             _FP4_FILLED[byte] = True
     scale <<= 16
     return _FP4_CODES.take(scale + (pair >> 16)) << 4 | _FP4_CODES.take(scale + (pair & 0xFFFF))

@@ -19,8 +19,10 @@ from .._isa import Step
 from .._waves import Array, Rows
 from .banks import extra_cycles
 from .races import READ, UPDATE, WRITE, Access, Workgroup
+from .waits import MAX_VECTOR_MEMORY
 
 _ABSENT = np.iinfo(np.int32).min
+_Alike = tuple[Workgroup, Array, list[tuple[int, Array]]]
 
 
 class _Clash(NamedTuple):
@@ -100,28 +102,31 @@ class LdsWatch:
 
     def bypass(self, waves: Array) -> None:
         """An instruction that counts as an LDS access but touches no byte of it."""
-        if any(record.open_accesses for record, _ in self._records):
-            for record, _, events in self._alike(waves, np.zeros((len(waves), 1), np.int32)):
-                for wave, _ in events:
-                    record.issue(wave, None)
+        for record, _, events in self._concerned(waves):
+            for wave, _ in events:
+                record.issue(wave, None)
 
     def wait(self, waves: Array, vmcnt: int | None, lgkmcnt: int | None) -> None:
         if all(record.idle for record, _ in self._records):
             return
-        finished = self._tickets[waves] * 0 if vmcnt is None else self._tickets[waves] - vmcnt
+        finished = self._tickets[waves] - (MAX_VECTOR_MEMORY if vmcnt is None else vmcnt)
         for record, _, events in self._alike(waves, finished):
             for wave, ticket in events:
                 record.wait(wave, int(ticket[0]), lgkmcnt)
 
     def pass_barrier(self, waves: Array) -> None:
+        for record, _, _ in self._concerned(waves):
+            record.pass_barrier()
+
+    def _concerned(self, waves: Array) -> Iterator[_Alike]:
+        """For an event with no details, which matters only while some access is open."""
         if any(record.open_accesses for record, _ in self._records):
-            for record, _, _ in self._alike(waves, np.zeros((len(waves), 1), np.int32)):
-                record.pass_barrier()
+            yield from self._alike(waves, np.zeros((len(waves), 1), np.int32))
 
     def _access(
         self, waves: Array, step: Step, kind: str, addresses: Array, size: int
     ) -> list[tuple[_Clash, bool]]:
-        """Raises at a race. Returns the writes that share bytes, and if with this instruction."""
+        """Raises at a race. Returns the clashes of two writes, and whether both are this one."""
         details = addresses.reshape(len(waves), -1)
         if step.to_lds:
             details = np.concatenate([details, self._tickets[waves]], axis=1)
@@ -145,9 +150,7 @@ class LdsWatch:
                     self._conflicts[step] += conflicts * len(workgroups)
         return overlaps
 
-    def _alike(
-        self, waves: Array, details: Array
-    ) -> Iterator[tuple[Workgroup, Array, list[tuple[int, Array]]]]:
+    def _alike(self, waves: Array, details: Array) -> Iterator[_Alike]:
         """Each record, its workgroups, and the details for each of their waves that takes part."""
         table = details
         if len(waves) < len(self._tickets):
@@ -175,7 +178,6 @@ def _check_values(
     clashes: list[tuple[_Clash, bool]], size: int, unlike_before: Array, unlike_after: Array
 ) -> None:
     for clash, at_once in clashes:
-        if (
-            wrong := (unlike_after if at_once else unlike_before)[clash.rows] & clash.shared(size)
-        ).any():
+        differs = unlike_after if at_once else unlike_before
+        if (wrong := differs[clash.rows] & clash.shared(size)).any():
             raise clash.violation(wrong)

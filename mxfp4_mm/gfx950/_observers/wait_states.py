@@ -75,6 +75,7 @@ def _after_vector(first: Step, second: Step) -> int:
     sets_exec = first.writes >> EXEC & 1
     is_vector = second.unit is Unit.VECTOR
     reads_lane = opcode in ("v_readlane_b32", "v_readfirstlane_b32")
+    changes_pipe = before.startswith(TRANSCENDENTAL) and not opcode.startswith(TRANSCENDENTAL)
     rules = (
         (5, used & _SCALARS and second.unit is Unit.VECTOR_MEMORY),
         (5, sets_exec and second.crosses_lanes and "permlane" not in opcode),
@@ -84,11 +85,6 @@ def _after_vector(first: Step, second: Step) -> int:
         (2, used & _SCALARS & ~second.carry and is_vector),
         (2, used & second.crosses_lanes or (used and second.unit is Unit.MATRIX)),
         (1, used and (reads_lane or (is_vector and first.moves_result))),
-        (
-            1,
-            used
-            and is_vector
-            and before.startswith(TRANSCENDENTAL) > opcode.startswith(TRANSCENDENTAL),
-        ),
+        (1, used and is_vector and changes_pipe),
     )
     return next((states for states, applies in rules if applies), 0)

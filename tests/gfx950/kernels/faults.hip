@@ -173,6 +173,30 @@ KERNEL(dpp_reads_a_fresh_register) {
   out[ITEM] = value;
 }
 
+// The other dependencies that need wait states. v40 to v49 and s40 to s43 hold nothing of value.
+#define SPACED(name, first, too_few, enough, second)                                            \
+  KERNEL(name) {                                                                                \
+    EITHER("s_nop 7\n" first, too_few, enough, second "\n s_waitcnt vmcnt(0)\n s_nop 15",       \
+           :: "v"(out + ITEM / 4 * 4), "s"(in) : "v40", "v41", "v42", "v43", "v44", "v45", "v46", \
+           "v47", "v48", "v49", "s40", "s41", "s42", "s43", "memory");                          \
+    __syncthreads();                                                                            \
+    out[ITEM] = ITEM;                                                                           \
+  }
+#define BF16_MFMA(sums, addend) "v_mfma_f32_16x16x32_bf16 " sums ", v[46:49], v[46:49], " addend
+
+SPACED(accumulators_overlap, BF16_MFMA("v[40:43]", "0"), "s_nop 4", "s_nop 5",
+       BF16_MFMA("v[42:45]", "v[42:45]"))
+SPACED(accumulator_overwritten, BF16_MFMA("v[40:43]", "v[46:49]"), "s_nop 1", "s_nop 2",
+       "v_mov_b32 v46, 0")
+SPACED(stored_data_overwritten, "global_store_dwordx4 %0, v[40:43], off", "s_nop 0", "s_nop 1",
+       "v_mov_b32 v43, 0")
+SPACED(fresh_sgpr_in_a_load, "s_mov_b64 s[40:41], 0\n s_mov_b64 s[42:43], 0\n v_readfirstlane_b32 s40, v40",
+       "s_nop 3", "s_nop 4", "buffer_load_dword v40, off, s[40:43], 0")
+SPACED(fresh_lane_select, "v_readfirstlane_b32 s40, v40", "s_nop 2", "s_nop 3",
+       "v_readlane_b32 s41, v41, s40")
+SPACED(fresh_swap_operand, "v_mov_b32 v40, 0", "s_nop 0", "s_nop 1", "v_permlane32_swap_b32 v40, v41")
+SPACED(fresh_reciprocal, "v_rcp_f32 v40, v41", "", "s_nop 0", "v_mov_b32 v41, v40")
+
 // The first wave spins on a flag, which the second sets only after a barrier.
 KERNEL(barrier_behind_a_spin) {
   u32* flag = out + blockIdx.x * 128 + 64;
