@@ -40,8 +40,8 @@ KERNEL(pipeline) {
   for (int step = 0; step < 4; ++step) {
     asm volatile("global_load_dword v50, %0, off" :: "v"(in + THREAD) : "v50");
     if (n) WAIT("vmcnt(1)"); else WAIT("vmcnt(0)");
-    asm volatile("v_mfma_f32_16x16x4_f32 v[40:43], v44, v44, 0" ::: "v40", "v41", "v42", "v43",
-        "v44");
+    asm volatile("v_mfma_f32_16x16x4_f32 v[40:43], v44, v44, 0"
+                 ::: "v40", "v41", "v42", "v43", "v44");
   }
 }
 

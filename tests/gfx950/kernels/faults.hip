@@ -71,7 +71,8 @@ KERNEL(scalar_loads_taken_to_be_in_order) {
 
 __device__ u32 read_lds(u32 index) {
   u32 value;
-  asm volatile("ds_read_b32 %0, %1\n s_waitcnt lgkmcnt(0)" : "=v"(value) : "v"(4 * index) : "memory");
+  asm volatile("ds_read_b32 %0, %1\n s_waitcnt lgkmcnt(0)"
+               : "=v"(value) : "v"(4 * index) : "memory");
   return value;
 }
 
@@ -190,11 +191,13 @@ SPACED(accumulator_overwritten, BF16_MFMA("v[40:43]", "v[46:49]"), "s_nop 1", "s
        "v_mov_b32 v46, 0")
 SPACED(stored_data_overwritten, "global_store_dwordx4 %0, v[40:43], off", "s_nop 0", "s_nop 1",
        "v_mov_b32 v43, 0")
-SPACED(fresh_sgpr_in_a_load, "s_mov_b64 s[40:41], 0\n s_mov_b64 s[42:43], 0\n v_readfirstlane_b32 s40, v40",
+SPACED(fresh_sgpr_in_a_load,
+       "s_mov_b64 s[40:41], 0\n s_mov_b64 s[42:43], 0\n v_readfirstlane_b32 s40, v40",
        "s_nop 3", "s_nop 4", "buffer_load_dword v40, off, s[40:43], 0")
 SPACED(fresh_lane_select, "v_readfirstlane_b32 s40, v40", "s_nop 2", "s_nop 3",
        "v_readlane_b32 s41, v41, s40")
-SPACED(fresh_swap_operand, "v_mov_b32 v40, 0", "s_nop 0", "s_nop 1", "v_permlane32_swap_b32 v40, v41")
+SPACED(fresh_swap_operand, "v_mov_b32 v40, 0", "s_nop 0", "s_nop 1",
+       "v_permlane32_swap_b32 v40, v41")
 SPACED(fresh_reciprocal, "v_rcp_f32 v40, v41", "", "s_nop 0", "v_mov_b32 v41, v40")
 
 // The first wave spins on a flag, which the second sets only after a barrier.
@@ -202,7 +205,7 @@ KERNEL(barrier_behind_a_spin) {
   u32* flag = out + blockIdx.x * 128 + 64;
   if (n) __syncthreads();
   if (THREAD < 64)
-    while (__hip_atomic_load(flag, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT) != ITEM / 128 * 128 + 64) {}
+    while (__hip_atomic_load(flag, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT) != flag - out) {}
   if (!n) __syncthreads();
   __hip_atomic_store(out + ITEM, ITEM, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }

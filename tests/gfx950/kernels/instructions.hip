@@ -27,9 +27,9 @@ template <class T> INLINE void arithmetic(Results& r, T a, T b, T c) {
       T(x + y), T(x - y), T(x * y), T(x * y + z), T(x + y + z), T(a / divisor), T(a % divisor),
       T(a / 7), T(a & b | c), T(a ^ b ^ c), T(a & b | ~a & c), T(~(a | b)), T(a & ~b), T(a | ~b),
       T(x << (b & (bits - 1))), T(a >> (b & (bits - 1))), T((x << 3) + y), T((x << 5) | y),
-      T((x + y) << 2), T(a >> 3 & 15), T(T(x << 2) >> 5), least(a, b), most(a, b), most(most(a, b), c),
-      least(least(a, b), c), most(least(a, b), least(most(a, b), c)), a < b ? c : low, a >= c ? b : low,
-      a == b ? c : low, T(a != c), T(a <= b), T(a > 100)};
+      T((x + y) << 2), T(a >> 3 & 15), T(T(x << 2) >> 5), least(a, b), most(a, b),
+      most(most(a, b), c), least(least(a, b), c), most(least(a, b), least(most(a, b), c)),
+      a < b ? c : low, a >= c ? b : low, a == b ? c : low, T(a != c), T(a <= b), T(a > 100)};
   for (T result : results) r.wide(result);
 }
 
@@ -98,15 +98,17 @@ KERNEL(across_lanes) {
   const u32 lane = in[THREAD];
   const auto by16 = __builtin_amdgcn_permlane16_swap(lane, lane + 64, false, false);
   const auto by32 = __builtin_amdgcn_permlane32_swap(lane, lane + 64, false, false);
-#define DPP(control, rows, zero) u32(__builtin_amdgcn_update_dpp(99u, lane, control, rows, 15, zero))
+#define SWIZZLE(pattern) u32(__builtin_amdgcn_ds_swizzle(lane, pattern))
+#define DPP(control, rows, zero) \
+  u32(__builtin_amdgcn_update_dpp(99u, lane, control, rows, 15, zero))
   const u32 results[] = {
       DPP(0x1B, 15, false), DPP(0x102, 15, true), DPP(0x113, 15, false), DPP(0x124, 15, false),
       DPP(0x138, 15, false), DPP(0x140, 15, false), DPP(0x141, 15, false), DPP(0x142, 10, false),
       DPP(0x143, 12, false), DPP(0x155, 15, false), by16[0], by16[1], by32[0], by32[1],
-      u32(__builtin_amdgcn_ds_swizzle(lane, 0x401F)), u32(__builtin_amdgcn_ds_swizzle(lane, 0x0078)),
-      u32(__builtin_amdgcn_ds_swizzle(lane, 0x801B)), u32(__builtin_amdgcn_ds_swizzle(lane, 0x145B)),
+      SWIZZLE(0x401F), SWIZZLE(0x0078), SWIZZLE(0x801B), SWIZZLE(0x145B),
       u32(__builtin_amdgcn_ds_bpermute(4 * lane + 20, lane)),
-      u32(__builtin_amdgcn_ds_permute(4 * lane + 20, lane)), u32(__builtin_amdgcn_readlane(lane, n)),
+      u32(__builtin_amdgcn_ds_permute(4 * lane + 20, lane)),
+      u32(__builtin_amdgcn_readlane(lane, n)),
       u32(__popcll(__ballot(lane % 3 == 0) & (1ull << lane) - 1))};
   for (u32 row = 0; row < sizeof results / 4; ++row) out[64 * row + THREAD] = results[row];
 }
