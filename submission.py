@@ -504,7 +504,8 @@ const char* enqueue(Kernel kernel, dim3 grid, u32 threads, Problem p, u32 shared
   cudaLaunchAttribute shape = {cudaLaunchAttributeClusterDimension};
   shape.val.clusterDim = {1, 1, grid.z};
   cudaLaunchConfig_t launch = {grid, dim3(threads), shared, LAUNCH_QUEUE, &shape, grid.z > 1};
-  if (shared) cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 160 << 10);
+  if (shared > 48 << 10)
+    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 160 << 10);
   cudaLaunchKernelEx(&launch, kernel, p);
   cudaError_t error = cudaGetLastError();
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
@@ -692,7 +693,6 @@ template <u32 ROWS, u32 COLUMNS>
 struct Warpgroup {
   static constexpr u32 BANDS = ROWS / BAND, TILES = COLUMNS / 16, ROUNDERS = BANDS > 4 ? BANDS : 4;
   static constexpr u32 WARPS = TILES + ROUNDERS, STAGES = 4;
-  static constexpr bool CROWDED = WARPS > 16;  // then rounders hand registers to the others
   struct Memory {
     Words operand[STAGES][2][ROWS][8];
     Barrier filled[STAGES], drained[STAGES], delivered[TILES];
@@ -706,7 +706,7 @@ struct Warpgroup {
   const u32 step0 = split * p.split_steps, length = least(p.k - step0 * 128, p.split_steps * 128);
   const u32 steps = ceil_div(length, 128);
 
-  // Called between a warp's loads for its first step and its second, which puts the first ahead.
+  // Called once a warp's first loads are on their way.
   DEVICE void set_up_barriers() {
     if (lane == 0 && warp < TILES) {
       if (warp < STAGES) memory.filled[warp].expect(BANDS), memory.drained[warp].expect(TILES);
@@ -729,8 +729,7 @@ struct Warpgroup {
       if (step < steps) values[slot] = {next[0], next[4], second[0], second[4]};
       next += STRIDE * 16;
     };
-    load(0, first), set_up_barriers(), load(1, first + STRIDE);
-    if (CROWDED) asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
+    load(0, first), load(1, first + STRIDE), set_up_barriers();
     for (u32 step = first;;)
       UNROLLED (u32 slot = 0; slot < 2; ++slot, step += STRIDE) {
         if (step >= steps) return;
@@ -772,8 +771,7 @@ struct Warpgroup {
         words[slot] = *(const uint2*)next_scales, codes[slot] = *(const Array<Words, 2>*)next;
       next += 1024, next_scales += (step0 + step) % 2 * 256;
     };
-    load(0, 0), set_up_barriers(), load(1, 1);
-    if (CROWDED) asm volatile("setmaxnreg.inc.sync.aligned.u32 112;");
+    load(0, 0), load(1, 1), set_up_barriers();
 
     // 2. While they come, find the block of the cluster that will own the tile's sums.
     const u32 owner = warp % splits;
@@ -1165,7 +1163,7 @@ def _driver() -> Any:
 def _chip(driver: Any, device: torch.device) -> _Chip:
     if device.type != (kind := driver.get_active_torch_device().type):
         raise ValueError(f"A is on {device}, but must be on a {kind} device")
-    with torch.cuda.device(-1 if device.index is None else device.index):
+    with torch.accelerator.device_index(device.index):
         target = driver.get_current_target()
         properties = driver.utils.get_device_properties(driver.get_current_device())
     arch = f"sm{target.arch}" if target.backend == "cuda" else target.arch
@@ -1199,14 +1197,26 @@ def _trial_inputs(m: int, n: int, k: int, device: torch.device) -> tuple[Tensor,
     )
 
 
+class _ColdStart:
+    """Work for the GPU before each timed run, hung on the benchmarker's reset of gradients.
+
+    The benchmarker's own flush ends before the host has queued a launch, so it would time the host.
+    """
+
+    def __iter__(self) -> Iterator[Tensor]:
+        for _ in range(4):
+            torch.zeros(1 << 26, dtype=torch.int32, device="cuda")
+        return iter(())
+
+
 def _tune(plans: list[_Plan], inputs: tuple[Tensor, Tensor, Tensor]) -> _Plan:
     """The fastest plan, with cold caches, that runs and gives the yardstick's result."""
     benchmark = _driver().get_benchmarker()
+    options = {"quantiles": (0.5, 0.2, 0.8), "warmup": 1, "rep": 6, "grad_to_none": _ColdStart()}
     times = {}
     for plan in plans:
         with _dropping_on_error(plan):
-            call = functools.partial(run, plan, *inputs)
-            times[plan] = benchmark(call, quantiles=(0.5, 0.2, 0.8), warmup=1, rep=15)[0]
+            times[plan] = benchmark(functools.partial(run, plan, *inputs), **options)[0]
     expected = functools.cache(lambda: run(_YARDSTICK, *inputs))
     for plan in sorted(times, key=times.__getitem__):
         with _dropping_on_error(plan):
@@ -1232,7 +1242,7 @@ _TUNING = threading.Lock()
 def _winner(a: Tensor, b: Tensor) -> _Plan:
     if plan := _remembered_plan(a, b):
         return plan
-    with _TUNING, torch.cuda.device_of(a):
+    with _TUNING, torch.accelerator.device_index(a.device.index):
         winners, shape = _chip(_driver(), a.device).winners, _bucket(a, b)
         if shape not in winners:
             inputs = _trial_inputs(max(len(a), 1), *shape[1:], a.device)
@@ -1305,13 +1315,14 @@ def _dense(tensor: Tensor) -> Tensor:
 
 
 def _launch(plan: _Plan, a: Tensor, b: Tensor, scales: Tensor, out: Tensor | None = None) -> Tensor:
-    arch = _chip(_driver(), a.device).arch
+    device, m = a.device, a.shape[0]
+    arch = _chip(_driver(), device).arch
     pitch, stride = a.stride()
     if stride != 1 or pitch % 8 or pitch >= _LONGEST or a.data_ptr() % 16:  # loads take 16 bytes
         a = a.clone(memory_format=torch.contiguous_format)
-    c = out if out is not None and _is_dense(out) else a.new_empty((a.shape[0], b.shape[0]))
-    if c.numel():
-        with torch.cuda.device_of(a):
+    c = out if out is not None and _is_dense(out) else a.new_empty((m, b.shape[0]))
+    if m:
+        with torch.accelerator.device_index(device.index):
             plan._launch(arch, a, _dense(b), _dense(scales), c)
     return c if out is None or c is out else out.copy_(c)
 

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -66,3 +67,20 @@ def test_extra_memory_is_at_most_the_partial_sums(device):
         submission.run(plan, *inputs)
         requested = torch.cuda.memory_stats()["requested_bytes.all.allocated"] - before
         assert requested <= 16 * 2112 * (2 + partial_sums), plan
+
+
+def test_the_tuner_is_blind_to_host_time(device, load_entry, monkeypatch):
+    """The fused kernel is several times slower here, but it alone is spared a delay on the host."""
+    entry = load_entry()
+    launch = entry._launch
+
+    def delayed(plan, *arguments):
+        until = time.perf_counter() + 100e-6 * (plan != slow)
+        while time.perf_counter() < until:
+            pass
+        return launch(plan, *arguments)
+
+    shape = 16, 2112, 2048
+    fast, slow = entry.candidates(arch(), *shape)[0], entry._YARDSTICK
+    monkeypatch.setattr(entry, "_launch", delayed)
+    assert entry._tune([slow, fast], entry._trial_inputs(*shape, device)) == fast
