@@ -714,7 +714,8 @@ struct Warpgroup {
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     asm volatile("barrier.sync 0;" ::: "memory");
-    if (splits > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    if (splits > 1)
+      asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
   }
 
   // A rounder keeps to one band, takes every STRIDE-th step, and loads two of them ahead.
@@ -777,10 +778,8 @@ struct Warpgroup {
     const u32 owner = warp % splits;
     auto* inbox = memory.inbox + warp / splits * (splits - 1);
     Barrier& delivered = memory.delivered[warp];
-    if (splits > 1) {
-      if (lane == 0 && split == owner) delivered.arrive_expecting((splits - 1) * sizeof(*inbox));
-      asm volatile("barrier.cluster.wait;" ::: "memory");
-    }
+    if (splits > 1 && split == owner && lane == 0)
+      delivered.arrive_expecting((splits - 1) * sizeof(*inbox));
 
     // 3. Decode and multiply.
     Sums sums[BANDS] = {};
@@ -1010,7 +1009,8 @@ class _CppPlan(_Plan):
     def _launch(self, arch: str, a: Tensor, b: Tensor, scales: Tensor, c: Tensor) -> None:
         pointers = a.data_ptr(), b.data_ptr(), scales.data_ptr(), c.data_ptr()
         sizes = a.stride(0) * 2, *c.shape, a.shape[1], getattr(self, "splits", 1)
-        if error := _extension(arch).launch(_cpp_index(arch, self), *pointers, *sizes):
+        index = _cpp_index(arch, self)
+        if error := _extension(arch).launch(index, *pointers, *sizes):
             raise RuntimeError(f"{self} failed to launch: {error.decode()}")
 
 
@@ -1198,14 +1198,13 @@ def _trial_inputs(m: int, n: int, k: int, device: torch.device) -> tuple[Tensor,
 
 
 class _ColdStart:
-    """Work for the GPU before each timed run, hung on the benchmarker's reset of gradients.
+    """Fills the caches as the evaluator does, where the benchmarker resets gradients before a run.
 
     The benchmarker's own flush ends before the host has queued a launch, so it would time the host.
     """
 
     def __iter__(self) -> Iterator[Tensor]:
-        for _ in range(4):
-            torch.zeros(1 << 26, dtype=torch.int32, device="cuda")
+        torch.randn(1 << 27, device="cuda", generator=torch.Generator("cuda"))
         return iter(())
 
 

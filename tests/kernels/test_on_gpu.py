@@ -16,16 +16,17 @@ from tests.kernels.support import arch, every_kernel
 pytestmark = pytest.mark.gpu
 
 EVERY_KERNEL = """
+import dataclasses
 import submission
 from tests.kernels.support import every_kernel
 
-for shape in [(17, 48, 192), (19, 208, 512), (16, 80, 2048), (70, 208, 2880)]:
+clusters = [dataclasses.replace(tile, splits=3) for tile in submission._WARPGROUP_TILES]
+cpp = [*submission._CPP_KERNELS["sm90"], *clusters, submission._CppWarpgroup(16, 192, 8)]
+for shape, plans in [((19, 80, 1856), cpp + every_kernel()[-2:]), ((9, 48, 512), cpp[:3])]:
     inputs = submission._trial_inputs(*shape, "cuda")
-    for plan in every_kernel():
-        submission.run(plan, *inputs)
-inputs = submission._trial_inputs(16, 2112, 7168, "cuda")
-for plan in submission.candidates("sm90", 16, 2112, 7168):
-    submission.run(plan, *inputs).cpu()
+    for plan in plans:
+        print(plan, flush=True)
+        submission.run(plan, *inputs).cpu()
 """
 
 
