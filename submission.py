@@ -14,7 +14,7 @@ Layouts (a tile is 16 rows of B, a step is 128 values of k)
     B_scale_sh  [tile / 2][step / 2][block of the step][row of the tile][step % 2][tile % 2]
                 Its padding holds anything, NaN included, and must never reach a sum.
 
-Sections: Triton kernels, C++ kernels, their loader, plans, dispatch, tuner, entry points.
+The C++ kernels launch on the default queue, so call from there.
 """
 
 import ctypes
@@ -37,26 +37,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from torch.utils import cpp_extension
+from triton.language import constexpr, tensor
 
 __all__ = ["best_plan", "candidates", "custom_kernel", "run"]
 
-# ======== Triton kernels ========
+# ---- Triton kernels ----
 
 
 @triton.jit
-def _max_of_halves(x, y):
+def _max_of_halves(x: tensor, y: tensor) -> tensor:
     return tl.inline_asm_elementwise("v_pk_max_u16 $0, $1, $2", "=v,v,v", [x, y], tl.int32, True, 1)
 
 
 @triton.jit
-def _scale_byte(largest):
+def _scale_byte(largest: tensor) -> tensor:
     """The scale byte of a block whose largest magnitude has these bf16 bits."""
     return tl.where(largest >= 0x7F60, 255, tl.maximum((largest + 0x20) >> 7, 3) - 2)
 
 
 # Two sets of four pairs ($2..$9, interleaved) and their scales ($10, $11) become two words of
 # codes. Taking the words in turn gives the wait state that two byte writes to one register need.
-_CONVERT_TWO_WORDS = tl.constexpr(
+_CONVERT_TWO_WORDS = constexpr(
     "\n".join(
         f"v_cvt_scalef32_pk_fp4_bf16 ${word}, ${2 + 2 * byte + word}, ${10 + word}"
         f" op_sel:[0,0,{byte % 2},{byte // 2}]"
@@ -67,7 +68,7 @@ _CONVERT_TWO_WORDS = tl.constexpr(
 
 
 @triton.jit
-def _multiply_gfx950(pairs, codes, scales, sums):
+def _multiply_gfx950(pairs: tensor, codes: tensor, scales: tensor, sums: tensor) -> tensor:
     """Quantise pairs [rows, blocks, 16] with the hardware convert, and multiply as FP4."""
     halves = tl.reduce(pairs & 0x7FFF7FFF, 2, _max_of_halves)
     a_scales = _scale_byte(tl.maximum(halves & 0xFFFF, halves >> 16))
@@ -85,7 +86,7 @@ def _multiply_gfx950(pairs, codes, scales, sums):
 
 # Four bytes ($4) become their four low codes ($0, $1) and four high codes ($2, $3), as bf16 values
 # times 2^-126. One multiply copies a code to both the sign's place and the exponent's.
-_DECODE_FOUR_BYTES = tl.constexpr(
+_DECODE_FOUR_BYTES = constexpr(
     "\n".join(
         f"prmt.b32 ${out}, $4, 0, {pair}; and.b32 ${out}, ${out}, {0x000F000F << shift};"
         f"mul.lo.u32 ${out}, ${out}, {0x1040 >> shift}; and.b32 ${out}, ${out}, 0x81C081C0;"
@@ -95,7 +96,7 @@ _DECODE_FOUR_BYTES = tl.constexpr(
 
 
 @triton.jit
-def _round_to_fp4(bits, scale_bytes):
+def _round_to_fp4(bits: tensor, scale_bytes: tensor) -> tensor:
     """The fp32 values with these bits, rounded to their block's FP4 grid, as bf16."""
     scale = (scale_bytes << 23).to(tl.float32, bitcast=True)
     inverse = ((254 - scale_bytes) << 23).to(tl.float32, bitcast=True)
@@ -106,9 +107,9 @@ def _round_to_fp4(bits, scale_bytes):
 
 
 @triton.jit
-def _multiply_sm90(pairs, codes, scales, sums):
+def _multiply_sm90(pairs: tensor, codes: tensor, scales: tensor, sums: tensor) -> tensor:
     """The same through bf16. Weights are a quarter of their value, so none overflows."""
-    a_shape: tl.constexpr = (pairs.shape[0], codes.shape[1])
+    a_shape: constexpr = (pairs.shape[0], codes.shape[1])
     a_scales = _scale_byte(tl.max(tl.maximum(pairs & 0x7FFF, (pairs >> 16) & 0x7FFF), 2))
     a_even = _round_to_fp4(pairs << 16, a_scales[:, :, None]).reshape(a_shape)
     a_odd = _round_to_fp4(pairs & -0x10000, a_scales[:, :, None]).reshape(a_shape)
@@ -126,13 +127,14 @@ def _multiply_sm90(pairs, codes, scales, sums):
 
 @triton.jit
 def _tile_sums(
-    a, b, b_scales, a_pitch, m, row0, column0, k0,
-    N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr, TURNS: tl.constexpr, GFX950: tl.constexpr,
-):  # fmt: skip
+    a: tensor, b: tensor, b_scales: tensor, a_pitch: tensor, m: tensor, row0: tensor,
+    column0: tensor, k0: tensor,
+    N: constexpr, K: constexpr, ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
+    TURNS: constexpr, GFX950: constexpr,
+) -> tensor:  # fmt: skip
     """One tile's fp32 sums over TURNS * DEPTH values of k from k0. Pitches count bf16 pairs."""
-    SCALE_PITCH: tl.constexpr = (K + 255) // 256 * 256
-    RAGGED: tl.constexpr = K % (TURNS * DEPTH) != 0
+    SCALE_PITCH: constexpr = (K + 255) // 256 * 256
+    RAGGED: constexpr = K % (TURNS * DEPTH) != 0
     a = a.to(tl.pointer_type(tl.int32)) + row0.to(tl.int64) * a_pitch + k0 // 2
     b += column0.to(tl.int64) * (K // 2) + k0 * 8
     b_scales += column0.to(tl.int64) * (SCALE_PITCH // 32) + k0
@@ -152,7 +154,7 @@ def _tile_sums(
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     for turn in range(TURNS):
         if RAGGED:
-            left = K - k0 - turn * DEPTH
+            left = K - k0 - turn * DEPTH  # a multiple of 64, which A's mask spells out
             pairs = tl.load(a + a_offsets, a_columns < left // 64 * 32, 0)
             codes = tl.load(b + b_offsets, b_columns < left * 8, 0, cache_modifier=".cg")
             scales = tl.load(b_scales + scale_offsets, scale_columns < left + (SCALE_PITCH - K), 0)
@@ -178,7 +180,9 @@ def _tile_sums(
 
 
 @triton.jit
-def _store_tile(c, sums, m, row0, column0, N: tl.constexpr):
+def _store_tile(
+    c: tensor, sums: tensor, m: tensor, row0: tensor, column0: tensor, N: constexpr
+) -> None:
     rows = tl.arange(0, sums.shape[0])[:, None]
     columns = tl.arange(0, sums.shape[1])[None, :]
     inside = rows < m - row0
@@ -190,12 +194,12 @@ def _store_tile(c, sums, m, row0, column0, N: tl.constexpr):
 
 @triton.jit(do_not_specialize=["m"])
 def _fused_kernel(
-    a, b, b_scales, c, a_pitch, m,
-    N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr, GFX950: tl.constexpr, GROUP: tl.constexpr, DIES: tl.constexpr,
-):  # fmt: skip
+    a: tensor, b: tensor, b_scales: tensor, c: tensor, a_pitch: tensor, m: tensor,
+    N: constexpr, K: constexpr, ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
+    GFX950: constexpr, GROUP: constexpr, DIES: constexpr,
+) -> None:  # fmt: skip
     """A program computes a tile of C over all of k."""
-    ACROSS: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
+    ACROSS: constexpr = (N + COLUMNS - 1) // COLUMNS
     tile = tl.program_id(0).to(tl.uint32)
     if DIES > 1:  # program i runs on die i % DIES: give each die consecutive tiles
         die, count = tile % DIES, tl.num_programs(0).to(tl.uint32)
@@ -206,7 +210,7 @@ def _fused_kernel(
         height = tl.minimum(tl.cdiv(m, ROWS).to(tl.uint32) - top, GROUP)
         down, across = top + within % height, within // height
     row0, column0 = down.to(tl.int32) * ROWS, across.to(tl.int32) * COLUMNS
-    TURNS: tl.constexpr = (K + DEPTH - 1) // DEPTH
+    TURNS: constexpr = (K + DEPTH - 1) // DEPTH
     sums = _tile_sums(
         a, b, b_scales, a_pitch, m, row0, column0, 0, N, K, ROWS, COLUMNS, DEPTH, TURNS, GFX950
     )
@@ -215,12 +219,12 @@ def _fused_kernel(
 
 @triton.jit(do_not_specialize=["m"])
 def _split_k_kernel(
-    a, b, b_scales, partial, a_pitch, m,
-    N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr, GFX950: tl.constexpr, TURNS: tl.constexpr,
-):  # fmt: skip
+    a: tensor, b: tensor, b_scales: tensor, partial: tensor, a_pitch: tensor, m: tensor,
+    N: constexpr, K: constexpr, ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
+    GFX950: constexpr, TURNS: constexpr,
+) -> None:  # fmt: skip
     """A program computes a tile over one range of k, into partial[split]."""
-    ACROSS: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
+    ACROSS: constexpr = (N + COLUMNS - 1) // COLUMNS
     tile, split = tl.program_id(0), tl.program_id(1)
     row0, column0, k0 = tile // ACROSS * ROWS, tile % ACROSS * COLUMNS, split * (TURNS * DEPTH)
     sums = _tile_sums(
@@ -230,7 +234,9 @@ def _split_k_kernel(
 
 
 @triton.jit
-def _merge_kernel(partial, c, size, SPLITS: tl.constexpr, WIDTH: tl.constexpr):
+def _merge_kernel(
+    partial: tensor, c: tensor, size: tensor, SPLITS: constexpr, WIDTH: constexpr
+) -> None:
     """Add the splits in order. Unrolled, so that all the loads are in flight at once."""
     first = tl.program_id(0).to(tl.int64) * WIDTH
     offsets = tl.arange(0, WIDTH)
@@ -243,7 +249,7 @@ def _merge_kernel(partial, c, size, SPLITS: tl.constexpr, WIDTH: tl.constexpr):
     tl.store(c + first + offsets, sums.to(tl.bfloat16), inside, cache_modifier=".wt")
 
 
-# ======== C++ kernels: common types, a thin layer for each chip, then the kernels on top ========
+# ---- C++ kernels: common types, a thin layer for each chip, then the kernels on top ----
 
 # A program that embeds this file may define LAUNCH_QUEUE here; the entry uses the default queue.
 _CPP_PRELUDE = ""
@@ -869,7 +875,7 @@ def _cpp_source(arch: str) -> str:
     return "".join([_CPP_HEADERS[arch], _CPP_PRELUDE, _CPP_TYPES, *parts, table, _CPP_ENTRY])
 
 
-# ======== Building and loading the C++ kernels ========
+# ---- Building and loading the C++ kernels ----
 
 _CPP_HEADERS = {"gfx950": "#include <hip/hip_runtime.h>\n", "sm90": "#include <cuda_runtime.h>\n"}
 _CPP_FLAGS = {
@@ -930,11 +936,15 @@ def _cpp_builds(arch: str) -> bool:
     return True
 
 
-# ======== Plans: a kernel and its tile, rows x columns of C ========
+# ---- Plans: a kernel and its tile, rows x columns of C ----
 
 
 def _ceil_div(x: int, y: int) -> int:
     return -(-x // y)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + "s" * (count != 1)
 
 
 @dataclass(frozen=True)
@@ -997,7 +1007,7 @@ class _TritonSplitK(_TritonPlan):
         )
 
     def __str__(self) -> str:
-        return f"Triton split-K {super().__str__()}, {self.splits} splits"
+        return f"Triton split-K {super().__str__()}, {_counted(self.splits, 'split')}"
 
 
 @dataclass(frozen=True)
@@ -1024,7 +1034,8 @@ class _CppSplitK(_CppPlan):
         return f"launch_split_k<{self.rows}, {self.columns}, {self.waves}, {self.steps}>"
 
     def __str__(self) -> str:
-        return f"C++ split-K {self.rows}x{self.columns}, {self.waves} waves x {self.steps} steps"
+        steps = _counted(self.steps, "step")
+        return f"C++ split-K {self.rows}x{self.columns}, {self.waves} waves x {steps}"
 
 
 @dataclass(frozen=True)
@@ -1036,7 +1047,7 @@ class _CppWarpgroup(_CppPlan):
         return f"launch_warpgroup<{self.rows}, {self.columns}>"
 
     def __str__(self) -> str:
-        return f"C++ warpgroup {self.rows}x{self.columns}, {self.splits} splits"
+        return f"C++ warpgroup {self.rows}x{self.columns}, {_counted(self.splits, 'split')}"
 
 
 # The C++ kernels that are built for each chip.
@@ -1059,7 +1070,8 @@ _SPLIT_K_TILES = {
     ],
 }
 _WARPGROUP_TILES = [
-    _CppWarpgroup(rows, columns) for rows in (16, 32, 64) for columns in (64, 128, 192)
+    *(_CppWarpgroup(rows, columns) for rows in (16, 32) for columns in (64, 128, 192)),
+    *(_CppWarpgroup(64, columns) for columns in (128, 192)),
 ]
 _CPP_KERNELS: dict[str, list[_CppPlan]] = {
     "gfx950": [*_SPLIT_K_TILES["gfx950"]],
@@ -1075,7 +1087,7 @@ def _cpp_index(arch: str, plan: _CppPlan) -> int:
     return launchers.index(plan._launcher)
 
 
-# ======== Dispatch: the plans worth timing for a shape ========
+# ---- Dispatch: the plans worth timing for a shape ----
 
 _COMPUTE_UNITS = {"gfx950": 256, "sm90": 132}
 _SUPPORTED = "AMD gfx950 (MI350X, MI355X) and NVIDIA sm90 (H100, H200)"
@@ -1123,12 +1135,13 @@ def _sm90_plans(m: int, n: int, k: int, units: int) -> list[_Plan]:
     splits = {_ceil_div(steps, _ceil_div(steps, count)) for count in range(1, 9)}
     wide = [replace(tile, splits=count) for tile in _WARPGROUP_TILES for count in sorted(splits)]
     plans: list[_Plan] = [*sorted(wide, key=cost)[:7], _YARDSTICK]
+    large, small, deep = _SPLIT_K_TILES["sm90"]
     if m <= 32 and k < 1024:
-        return [*_SPLIT_K_TILES["sm90"][:2], *plans]
+        return [large, small, *plans]
     if m <= 16:
         split_k = _split_to_fill(_TritonSplitK(16, 128, 256), m, n, k, units)
-        return [*plans, _SPLIT_K_TILES["sm90"][2], split_k]
-    return [*plans, _SPLIT_K_TILES["sm90"][0]]
+        return [*plans, deep, split_k]
+    return [*plans, large]
 
 
 def candidates(
@@ -1142,7 +1155,7 @@ def candidates(
     return tuple(plans(_row_bucket(m), n, k, compute_units or _COMPUTE_UNITS[arch]))
 
 
-# ======== The chip and the tuner ========
+# ---- The chip and the tuner ----
 
 
 @dataclass(frozen=True, eq=False)
@@ -1249,7 +1262,7 @@ def _winner(a: Tensor, b: Tensor) -> _Plan:
         return winners[shape]
 
 
-# ======== Entry points ========
+# ---- Entry points ----
 
 _CODE_TYPES = (torch.float4_e2m1fn_x2, torch.uint8)
 _SCALE_TYPES = (torch.float8_e8m0fnu, torch.uint8)
@@ -1271,21 +1284,21 @@ def _check_sizes(m: int, n: int, k: int) -> None:
         )
 
 
-def _check_tensor(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], a: Tensor) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a tensor")
-    if tensor.dtype not in dtypes:
-        raise TypeError(f"{name} is {tensor.dtype}, but must be {' or '.join(map(str, dtypes))}")
-    if tensor.dim() != 2:
-        raise ValueError(f"{name} has shape {list(tensor.shape)}, but must have 2 dimensions")
-    if tensor.device != a.device:
-        raise ValueError(f"{name} is on {tensor.device}, but must be on {a.device}, as A is")
+def _check_tensor(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...], a: Tensor) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} is a {type(x).__name__}, but must be a tensor")
+    if x.dtype not in dtypes:
+        raise TypeError(f"{name} is {x.dtype}, but must be {' or '.join(map(str, dtypes))}")
+    if x.dim() != 2:
+        raise ValueError(f"{name} has shape {list(x.shape)}, but must have 2 dimensions")
+    if x.device != a.device:
+        raise ValueError(f"{name} is on {x.device}, but must be on {a.device}, as A is")
 
 
-def _check_shape(name: str, tensor: Tensor, shape: tuple[int, int], n: int, k: int) -> None:
-    if tensor.shape != shape:
+def _check_shape(name: str, x: Tensor, shape: tuple[int, int], n: int, k: int) -> None:
+    if x.shape != shape:
         raise ValueError(
-            f"{name} has shape {list(tensor.shape)}, but must have {list(shape)}"
+            f"{name} has shape {list(x.shape)}, but must have {list(shape)}"
             f" for n = {n} and A's k = {k}"
         )
 
@@ -1303,14 +1316,14 @@ def _check(a: Tensor, b: Tensor, scales: Tensor, out: Tensor | None = None) -> N
         _check_shape("out", out, (m, n), n, k)
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+def _is_dense(x: Tensor) -> bool:
+    return x.is_contiguous() and x.data_ptr() % 16 == 0
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    if _is_dense(tensor):
-        return tensor
-    return tensor.view(torch.uint8).clone(memory_format=torch.contiguous_format)
+def _dense(x: Tensor) -> Tensor:
+    if _is_dense(x):
+        return x
+    return x.view(torch.uint8).clone(memory_format=torch.contiguous_format)
 
 
 def _launch(plan: _Plan, a: Tensor, b: Tensor, scales: Tensor, out: Tensor | None = None) -> Tensor:

@@ -10,8 +10,6 @@ import task
 from mxfp4_mm.gfx950 import emulate
 from tests.kernels.support import OFFICIAL, is_cpp
 
-pytest.importorskip("ziglang", reason="needs no GPU, but the ziglang package to build for gfx950")
-
 BENCHMARKS = [(case["m"], case["n"], case["k"]) for case in task.BENCHMARKS]
 
 

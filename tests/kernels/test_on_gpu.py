@@ -22,7 +22,9 @@ from tests.kernels.support import every_kernel
 
 clusters = [dataclasses.replace(tile, splits=3) for tile in submission._WARPGROUP_TILES]
 cpp = [*submission._CPP_KERNELS["sm90"], *clusters, submission._CppWarpgroup(16, 192, 8)]
-for shape, plans in [((19, 80, 1856), cpp + every_kernel()[-2:]), ((9, 48, 512), cpp[:3])]:
+cases = [((19, 80, 1856), cpp + every_kernel()[-2:]), ((9, 48, 512), cpp[:3])]
+cases += [((16, 2112, 7168), submission.candidates("sm90", 16, 2112, 7168))]
+for shape, plans in cases:
     inputs = submission._trial_inputs(*shape, "cuda")
     for plan in plans:
         print(plan, flush=True)
