@@ -132,10 +132,10 @@ def _tile_sums(
     N: constexpr, K: constexpr, ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
     TURNS: constexpr, GFX950: constexpr,
 ) -> tensor:  # fmt: skip
-    """One tile's fp32 sums over TURNS * DEPTH values of k from k0. Pitches count bf16 pairs."""
+    """One tile's fp32 sums over TURNS * DEPTH values of k from k0. A comes as int32 pairs."""
     SCALE_PITCH: constexpr = (K + 255) // 256 * 256
     RAGGED: constexpr = K % (TURNS * DEPTH) != 0
-    a = a.to(tl.pointer_type(tl.int32)) + row0.to(tl.int64) * a_pitch + k0 // 2
+    a += row0.to(tl.int64) * a_pitch + k0 // 2
     b += column0.to(tl.int64) * (K // 2) + k0 * 8
     b_scales += column0.to(tl.int64) * (SCALE_PITCH // 32) + k0
 
@@ -152,7 +152,8 @@ def _tile_sums(
     scale_offsets = tl.arange(0, COLUMNS // 32)[:, None] * SCALE_PITCH + scale_columns
 
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for turn in range(TURNS):
+    # A split's single turn must look like a loop, or each load waits for the one before.
+    for turn in range(TURNS if TURNS > 1 else min(1, (K - k0 + DEPTH - 1) // DEPTH)):
         if RAGGED:
             left = K - k0 - turn * DEPTH  # a multiple of 64, which A's mask spells out
             pairs = tl.load(a + a_offsets, a_columns < left // 64 * 32, 0)
@@ -966,11 +967,11 @@ class _TritonPlan(_Plan):
 
     def _start(self, kernel: Any, splits: int, arch: str, *tensors: Tensor, **more: int) -> None:
         a, b, scales, c = tensors
-        (m, k), n = a.shape, len(b)
+        (m, k), n, pairs = a.shape, len(b), a.view(torch.int32)
         if arch == "gfx950":
             more["matrix_instr_nonkdim"] = 16
         kernel[self._tiles(m, n), splits](
-            a, b.view(torch.uint8), scales.view(torch.uint8), c, a.stride(0) // 2, m,
+            pairs, b.view(torch.uint8), scales.view(torch.uint8), c, pairs.stride(0), m,
             n, k, self.rows, self.columns, self.depth, arch == "gfx950",
             num_warps=self.warps, num_stages=2, enable_fp_fusion=False, **more,
         )  # fmt: skip

@@ -59,3 +59,9 @@ def test_the_best_one_launch_plans_meet_their_budget():
 def test_triton_plans_take_no_more_than_the_starting_entry(shape, name, budget):
     [plan] = [plan for plan in submission.candidates("gfx950", *shape) if str(plan) == name]
     assert sum(launch.busiest_cu_instructions for launch in launches(plan, shape)) <= budget
+
+
+def test_the_triton_split_has_all_its_loads_in_flight_at_once():
+    shape = BENCHMARKS[1]
+    default = submission.candidates("gfx950", *shape)[0]
+    assert [launch.round_trips for launch in launches(default, shape)] == [1, 1]
