@@ -15,20 +15,27 @@ _COLOURS = {
     CUBLAS: "#56b4e9",
     DOT_SCALED: "#009e73",
 }
+_UNCUT = _COLOURS.keys() - {DOT_SCALED}
 
 
 def draw(results: Results, path: Path) -> None:
     labels = [row.label for row in results.rows] + ["geomean"]
     groups = [row.gpu_us for row in results.rows] + [results.geomeans()]
     names = [name for name in _COLOURS if any(name in group for group in groups)]
+    # Plain dot_scaled can be ten times slower than the rest, so its bars are cut off.
+    top = 1.25 * max((group.get(name, 0) for group in groups for name in _UNCUT))
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     axes = figure.subplots()
     for slot, name in enumerate(names):
         width = 0.88 / len(names)
         offset = (slot - (len(names) - 1) / 2) * width
         times = {at + offset: group[name] for at, group in enumerate(groups) if name in group}
-        bars = axes.bar(list(times), list(times.values()), width, color=_COLOURS[name], label=name)
-        axes.bar_label(bars, fmt="%.1f", fontsize=6.5, padding=1)
+        heights = [min(us, top) for us in times.values()]
+        bars = axes.bar(list(times), heights, width, color=_COLOURS[name], label=name)
+        texts = [
+            f"{us:.1f}" if us <= top else f"{us:.0f}\N{UPWARDS ARROW}" for us in times.values()
+        ]
+        axes.bar_label(bars, texts, fontsize=6.5, padding=1)
     axes.set_xticks(range(len(labels)), labels, fontsize=9)
     axes.set_xlabel("m x n x k")
     axes.set_ylabel("microseconds (lower is better)")
