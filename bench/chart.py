@@ -23,7 +23,7 @@ def draw(results: Results, path: Path) -> None:
     groups = [row.gpu_us for row in results.rows] + [results.geomeans()]
     names = [name for name in _COLOURS if any(name in group for group in groups)]
     # Plain dot_scaled can be ten times slower than the rest, so its bars are cut off.
-    top = 1.25 * max((group.get(name, 0) for group in groups for name in _UNCUT))
+    top = 1.25 * max(group.get(name, 0) for group in groups for name in _UNCUT)
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     axes = figure.subplots()
     for slot, name in enumerate(names):
