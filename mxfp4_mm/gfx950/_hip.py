@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import inspect
+import logging
 import math
 import threading
 from collections.abc import Iterator
@@ -103,7 +104,9 @@ def _build(options: dict[str, Any]) -> str:
 
 @contextmanager
 def runtime(submit: Submit) -> Iterator[None]:
-    from torch.utils import cpp_extension  # slow to import
+    # Slow to import, and a GPU build of torch then warns that it has no GPU, which we know.
+    with mock.patch.object(logging.getLogger("torch.utils.cpp_extension"), "disabled", True):
+        from torch.utils import cpp_extension
 
     # `load` and `load_inline` both end in this function, however their caller imported them.
     real_build, real_lookup = cpp_extension._jit_compile, ctypes.CDLL.__getitem__
