@@ -16,7 +16,7 @@ Name = Literal["submission", "task", "reference"]
 
 _PACKAGE = Path(__file__).resolve().parent
 _FOLDER = _PACKAGE / "_problem" if (_PACKAGE / "_problem").is_dir() else _PACKAGE.parent
-_loading = threading.RLock()
+_loading = threading.Lock()
 
 
 def path(name: Name) -> Path:
@@ -30,18 +30,7 @@ def load(name: Name) -> ModuleType:
     with _loading:
         if private_name in sys.modules:
             return sys.modules[private_name]
-        if name == "task":
-            return load_file(path(name), private_name)
-        # The other two may say `from task import ...`, as the official files do.
-        users_task = sys.modules.get("task")
-        sys.modules["task"] = load("task")
-        try:
-            return load_file(path(name), private_name)
-        finally:
-            if users_task is None:
-                del sys.modules["task"]
-            else:
-                sys.modules["task"] = users_task
+        return load_file(path(name), private_name)
 
 
 def load_file(file: Path, module_name: str) -> ModuleType:
