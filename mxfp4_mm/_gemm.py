@@ -6,9 +6,11 @@ from types import ModuleType
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from mxfp4_mm import _cpu, _formats, _shortcuts
+from mxfp4_mm import _cpu, _formats
 from mxfp4_mm._formats import Activations
+from mxfp4_mm._hopper import shortcuts
 
 _BFLOAT16 = (torch.bfloat16,)
 
@@ -29,18 +31,14 @@ def gemm(
     A bfloat16 `bias` [n] is added to the rounded product. With `activations="bf16"`, a is not
     quantised. `exact=False` lets a Hopper GPU keep fewer bits in its sums.
     """
-    key = None
-    if not torch.compiler.is_compiling():
-        key = _shortcuts.key_of(a, b_shuffle, b_scale_sh, activations, exact)
-        if key and (c := _shortcuts.multiply(key, a, b_shuffle, b_scale_sh, out, bias)) is not None:
+    if not is_dynamo_compiling():
+        c = shortcuts.table.multiply(a, b_shuffle, b_scale_sh, out, bias, activations, exact)
+        if c is not None:
             return c
     _check_types(a, b_shuffle, b_scale_sh, out, bias, activations, exact)
     if out is None:
-        out = _GEMM(a, b_shuffle, b_scale_sh, bias, activations, exact)
-    else:
-        _GEMM_OUT(a, b_shuffle, b_scale_sh, out, bias, activations, exact)
-    if key:
-        _shortcuts.keep(key, a, len(b_shuffle), activations, exact)
+        return _GEMM(a, b_shuffle, b_scale_sh, bias, activations, exact)
+    _GEMM_OUT(a, b_shuffle, b_scale_sh, out, bias, activations, exact)
     return out
 
 
@@ -133,6 +131,10 @@ def _gemm(
     activations: Activations = "mxfp4",
     exact: bool = True,
 ) -> Tensor:
+    # Compiled programs call the op, and not `gemm`.
+    c = shortcuts.table.multiply(a, b_shuffle, b_scale_sh, None, bias, activations, exact)
+    if c is not None:
+        return c
     rows = _checked_rows(a, b_shuffle, b_scale_sh, bias, activations)
     c = _multiply(rows, b_shuffle, b_scale_sh, None, bias, activations, exact)
     return c if rows is a else c.view(*a.shape[:-1], c.shape[1])

@@ -7,7 +7,7 @@ from typing import SupportsIndex
 import torch
 from torch import nn
 
-from mxfp4_mm import _formats, _shortcuts
+from mxfp4_mm import _formats
 from mxfp4_mm._formats import Activations
 from mxfp4_mm._linear import MXFP4Linear
 
@@ -53,11 +53,8 @@ def tune(
         work[place] = [(*mnk, activations or "mxfp4", exact is not False) for mnk in _sizes(target)]
 
     winners: dict[Shape, str] = {}
-    try:
-        for where, shapes in work.items():
-            winners |= _runtime.tune_shapes(shapes, where, progress)
-    finally:
-        _shortcuts.forget()
+    for where, shapes in work.items():
+        winners |= _runtime.tune_shapes(shapes, where, progress)
     return winners
 
 

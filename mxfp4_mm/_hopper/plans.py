@@ -14,14 +14,12 @@ from torch import Tensor
 FLAGS = ("-O3", "-gencode=arch=compute_90a,code=sm_90a")
 STEP = 128  # values of k
 _SOURCES = Path(__file__).with_name("csrc")
-_CALL = struct.Struct("7P6I")  # this and Mode are defined in call.cuh
+_CALL = struct.Struct("7P6I")  # call.cuh defines this, and launch.cuh Mode
 
 Mode = Literal["ROUNDED", "UNROUNDED", "NARROWED"]
 _MODE_TEXT = {"ROUNDED": "", "UNROUNDED": ", bf16 A", "NARROWED": ", FP8"}
 
 Variant = tuple[Any, ...]  # template arguments
-# Takes the addresses of A, B, its scales, C and the bias or 0, and then A's pitch in bytes.
-Starter = Callable[[int, int, int, int, int, int], None]
 
 
 class Chip(Protocol):
@@ -49,7 +47,7 @@ class Chip(Protocol):
 @functools.cache
 def sources() -> dict[str, str]:
     """The text of each file in csrc/."""
-    return {path.name: path.read_text() for path in sorted(_SOURCES.glob("*.cu*"))}
+    return {path.name: path.read_text() for path in sorted(_SOURCES.glob("*.c[up]*"))}
 
 
 def headers(skeleton: Mapping[str, str]) -> dict[str, str]:
@@ -83,7 +81,7 @@ class Family:
         function.restype = ctypes.c_char_p
         return function
 
-    def loaded(self, chip: Chip) -> dict[Variant, Callable[[bytes], bytes | None]]:
+    def loaded(self, chip: Chip) -> dict[Variant, "ctypes._NamedFuncPointer"]:
         """Builds the family, and loads all its kernels now, so that no later launch has to."""
         return _loaded(chip, self)
 
@@ -97,7 +95,7 @@ def _families(
 
 
 @functools.cache
-def _loaded(chip: Chip, family: Family) -> dict[Variant, Callable[[bytes], bytes | None]]:
+def _loaded(chip: Chip, family: Family) -> dict[Variant, "ctypes._NamedFuncPointer"]:
     for variant in family.variants:
         load = family.launcher(chip, variant, "load_for_")
         with torch.cuda.device(chip.device):
@@ -134,45 +132,36 @@ class Plan:
         """How many blocks fit a multiprocessor's registers and shared memory."""
         return 1
 
-    def steps_of_warp(self, k: int) -> int:
+    def steps_of_warp(self, k: int) -> float:
         return -(-k // (STEP * self.cluster))
 
     def scratch_bytes(self, m: int, n: int, k: int) -> int:
         return 0
 
-    def starter(self, chip: Chip, m: int, n: int, k: int) -> Starter:
-        """The launch for one shape, with as little as possible left to do in each call."""
-        function = self.families[self.mode].loaded(chip)[self.variant]
-        size, splits, units = self.scratch_bytes(m, n, k), self.cluster, chip.compute_units
-        device, current_stream = chip.device.index, torch._C._cuda_getCurrentRawStream
-        # Torch's allocator, without the microseconds that a tensor around the memory would take.
-        allocate = torch._C._cuda_cudaCachingAllocator_raw_alloc
-        free, pack = torch._C._cuda_cudaCachingAllocator_raw_delete, _CALL.pack
+    def function(self, chip: Chip) -> "ctypes._NamedFuncPointer":
+        """The C++ launcher, which takes a `call`."""
+        return self.families[self.mode].loaded(chip)[self.variant]
 
-        def start(a: int, b: int, scales: int, c: int, bias: int, pitch: int) -> None:
-            stream = current_stream(device)
-            scratch = size and allocate(size, stream)
-            try:
-                call = pack(a, b, scales, c, bias, scratch, stream, pitch, m, n, k, splits, units)
-                if error := function(call):
-                    raise RuntimeError(f"{self} failed to launch: {error.decode()}")
-            finally:
-                if scratch:
-                    free(scratch)  # only later work on this stream can be given it
-
-        return start
+    def call(
+        self, chip: Chip, m: int, n: int, k: int, pitch: int, addresses: Sequence[int] = (0,) * 7
+    ) -> bytes:
+        return _CALL.pack(*addresses, pitch, m, n, k, self.cluster, chip.compute_units)
 
     def launcher(self, chip: Chip) -> Callable[..., None]:
         if chip.arch != "sm90":
             raise ValueError(f"plan ({self}) is for another chip than {chip.arch}")
-        self.families[self.mode].loaded(chip)
+        function = self.function(chip)
 
         def launch(
             a: Tensor, b: Tensor, scales: Tensor, c: Tensor, bias: Tensor | None = None
         ) -> None:
-            start = self.starter(chip, len(c), c.shape[1], a.shape[1])
-            bias_at, pitch = 0 if bias is None else bias.data_ptr(), a.stride(0) * a.itemsize
-            start(a.data_ptr(), b.data_ptr(), scales.data_ptr(), c.data_ptr(), bias_at, pitch)
+            (m, n), k = c.shape, a.shape[1]
+            size = self.scratch_bytes(m, n, k)
+            scratch = a.new_empty(size, dtype=torch.uint8) if size else None
+            addresses = [0 if x is None else x.data_ptr() for x in (a, b, scales, c, bias, scratch)]
+            addresses.append(torch._C._cuda_getCurrentRawStream(chip.device.index))
+            if error := function(self.call(chip, m, n, k, a.stride(0) * a.itemsize, addresses)):
+                raise RuntimeError(f"{self} failed to launch: {error.decode()}")
 
         return launch
 
@@ -187,13 +176,13 @@ def _counted(count: int, noun: str) -> str:
 
 @dataclass(frozen=True)
 class SplitK(Plan):
-    families = _families("warp_split", ((16, 32, 4, 1), (8, 16, 4, 1), (8, 16, 8, 2)))
+    _SHORT = (8, 16, 8), (8, 32, 8), (16, 32, 8), (16, 48, 8), (16, 64, 8)
+    families = _families("warp_split", (*_SHORT, (8, 48, 16), (8, 16, 32), (8, 32, 32)))
     waves: int
-    steps: int
 
     @property
     def variant(self) -> Variant:
-        return self.rows, self.columns, self.waves, self.steps
+        return self.rows, self.columns, self.waves
 
     @property
     def ways(self) -> int:
@@ -201,13 +190,13 @@ class SplitK(Plan):
 
     @property
     def most_resident(self) -> int:
-        return 16 // self.waves
+        return 256 // (self.rows * self.waves)
 
-    def steps_of_warp(self, k: int) -> int:
-        return -(-k // (STEP * self.waves * self.steps)) * self.steps
+    def steps_of_warp(self, k: int) -> float:
+        return -(-2 * k // (STEP * self.waves)) / 2  # it takes half a step at a time
 
     def __str__(self) -> str:
-        return self._text("split-K", f"{self.waves} waves x {_counted(self.steps, 'step')}")
+        return self._text("split-K", f"{self.waves} waves")
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ import torch
 import triton
 from torch import Tensor
 
+from mxfp4_mm._hopper import Plan, shortcuts
 from mxfp4_mm._hopper.captures import sparing_captures
-from mxfp4_mm._hopper.plans import Starter
 from mxfp4_mm._problem import submission as entry
 
 from .chip import _Chip, _chip
 from .tuning import tune_shapes
 
-__all__ = ["_Chip", "_chip", "check", "multiply", "runs_kernels", "starter", "tune_shapes"]
+__all__ = ["_Chip", "_chip", "check", "multiply", "runs_kernels", "tune_shapes"]
 
 check = entry._check_inputs
 
@@ -46,15 +46,9 @@ def multiply(
     job = chip.job(m, n, k, activations, exact)
     with sparing_captures() if chip.arch == "sm90" else nullcontext():
         c = a.new_empty((m, n)) if out is None else out
+        if isinstance(plan := chip.plan(job), Plan):
+            with suppress(entry._BuildError):
+                shortcuts.keep(chip, plan, a, b_shuffle, b_scale_sh, activations, exact)
         with suppress(torch.OutOfMemoryError):  # after this, what the launch held is free again
-            return chip.launch(chip.plan(job), a, b_shuffle, b_scale_sh, c, bias)
+            return chip.launch(plan, a, b_shuffle, b_scale_sh, c, bias)
         return chip.launch(chip.lean_plan(job), a, b_shuffle, b_scale_sh, c, bias)
-
-
-def starter(
-    device: torch.device, m: int, n: int, k: int, activations: str, exact: bool
-) -> Starter | None:
-    """What `multiply` launches for this shape, if that can be started from addresses alone."""
-    chip = _chip(entry._driver(), device)
-    plan = chip.plan(chip.job(m, n, k, activations, exact))
-    return plan.starter(chip, m, n, k) if hasattr(plan, "starter") else None

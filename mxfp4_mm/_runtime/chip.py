@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mxfp4_mm import _amd, _hopper
+from mxfp4_mm._hopper import shortcuts
 from mxfp4_mm._problem import submission as entry
 
 from .job import Job, range_top, whole_rows
@@ -135,6 +136,7 @@ extern "C" void set_stream(hipStream_t stream) { callers_stream = stream; }
     def keep(self, job: Job, winner: Any) -> None:
         self.store.add(str(job), str(winner))
         self.plan.cache_clear()
+        shortcuts.table.forget()
 
     def lean_plan(self, job: Job) -> Any:
         """The best plan that allocates nothing."""

@@ -12,6 +12,7 @@ import mxfp4_mm
 import submission
 from mxfp4_mm import MXFP4Linear, _runtime, gemm, tune
 from mxfp4_mm._exact import round_once
+from mxfp4_mm._hopper import shortcuts
 from mxfp4_mm._runtime.job import range_top, whole_rows
 from mxfp4_mm._runtime.unrounded import PlainTorch
 from tests.kernels.support import ones
@@ -26,12 +27,12 @@ def restart(device, tmp_path, monkeypatch):
 
     def restart():
         _runtime._chip.cache_clear()
-        mxfp4_mm._shortcuts.forget()
+        shortcuts.table.forget()
         return _runtime._chip(submission._driver(), torch.empty(0, device=device).device)
 
     yield restart
     _runtime._chip.cache_clear()
-    mxfp4_mm._shortcuts.forget()
+    shortcuts.table.forget()
 
 
 def job_of(chip, m=SHAPE[0]):

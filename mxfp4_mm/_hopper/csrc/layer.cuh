@@ -161,22 +161,16 @@ DEVICE Activations quantise(const Block& block) {
   return out;
 }
 
-DEVICE Activations reorder(const Block& block) {
-  Activations out;
-  UNROLLED (int i = 0; i < 16; ++i) out.pair[i] = pair_of(block[i / 4], i % 4);
-  return out;
+DEVICE void mma(Sums& sums, const Words& b, u32 a_low, u32 a_high) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums.item[0]), "+f"(sums.item[1]), "+f"(sums.item[2]), "+f"(sums.item[3])
+      : "r"(b.word[0]), "r"(b.word[1]), "r"(b.word[2]), "r"(b.word[3]), "r"(a_low), "r"(a_high));
 }
 
 // Any order of k serves if both operands share it, so no value moves between lanes.
 DEVICE void multiply(Sums& sums, const Weights& b, const Activations& a) {
-  UNROLLED (int i = 0; i < 8; ++i) {
-    const u32* pair = b[i % 2][i / 2].word;
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums.item[0]), "+f"(sums.item[1]), "+f"(sums.item[2]), "+f"(sums.item[3])
-        : "r"(pair[0]), "r"(pair[1]), "r"(pair[2]), "r"(pair[3]),
-          "r"(a.pair[2 * i]), "r"(a.pair[2 * i + 1]));
-  }
+  UNROLLED (int i = 0; i < 8; ++i) mma(sums, b[i % 2][i / 2], a.pair[2 * i], a.pair[2 * i + 1]);
 }
 
 // A lane holds two adjacent columns of two rows.

@@ -342,15 +342,16 @@ inline const char* prepare(const Call& call, u32 pitch, Factors& factors) {
   Words* scratch = (Words*)call.scratch;
   if (MODE != NARROWED) {
     const u32 blocks = (size_t(call.m) * jobs + PREPARE_THREADS - 1) / PREPARE_THREADS;
-    return Launch{blocks, PREPARE_THREADS, 0, call.stream}(prepare_bf16, call.problem(), scratch);
+    const Launch launch{blocks, PREPARE_THREADS, 0, call.stream, true};
+    return launch(prepare_bf16, problem_of(call), scratch);
   }
   factors.of_a = (float*)(call.scratch + size_t(call.m) * pitch);
   factors.of_b = factors.of_a + ceil_div(call.m, 4) * 4;
   // Many rows go faster in small blocks, of which several share a multiprocessor.
   const u32 most = call.m > call.units ? PREPARE_THREADS : MOST_NARROWERS;
   const u32 threads = ceil_div(jobs, ceil_div(jobs, most) * WAVE) * WAVE;
-  const Launch launch{ceil_div(call.n, 2 * TILE) + call.m, threads, 0, call.stream};
-  return launch(prepare_fp8, call.problem(), scratch, factors);
+  const Launch launch{ceil_div(call.n, 2 * TILE) + call.m, threads, 0, call.stream, true};
+  return launch(prepare_fp8, problem_of(call), scratch, factors);
 }
 
 template <u32 ROWS, u32 COLUMNS>
@@ -358,7 +359,7 @@ const char* launch(const Call& call) {
   typedef Pipelined<ROWS, COLUMNS> Kernel;
   const u32 m = call.m, n = call.n, k = call.k, steps = ceil_div(k, STEP);
   Arguments in;
-  in.p = call.problem(), in.bias = call.bias, in.split_steps = ceil_div(steps, call.splits);
+  in.p = problem_of(call), in.bias = call.bias, in.split_steps = ceil_div(steps, call.splits);
   in.across = ceil_div(n, COLUMNS), in.down = ceil_div(m, ROWS);
 
   const u32 pitch = steps * A_LINES * LINE_BYTES, patches = ceil_div(k, 2 * STEP) * PATCH_BYTES;

@@ -2,8 +2,14 @@
 #pragma once
 #include "rounding.cuh"
 
-DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// This kernel is launched early too, which takes the host less time. It waits first, as the next
+// kernel reads B at once.
+DEVICE void let_next_kernel_start() {
+  await_previous_kernel();
+  asm volatile("griddepcontrol.launch_dependents;");
+}
 
 // A job is one lane's quarter of a step. Past k, A reads as zero.
 constexpr u32 STEP_JOBS = 4;

@@ -1,7 +1,7 @@
 // Turns a row's step of A into wgmma's operand. Four adjacent lanes share the step, and each holds
 // the same quarter of all four blocks.
 #pragma once
-#include "call.cuh"
+#include "launch.cuh"
 
 // Each block's largest magnitude, of no particular sign: blocks 0 and 1, then 2 and 3.
 DEVICE Array<u32, 2> largest_of_blocks(const Block& values) {

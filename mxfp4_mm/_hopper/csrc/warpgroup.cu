@@ -172,7 +172,7 @@ const char* launch(const Call& call) {
   const u32 splits = ceil_div(call.k, STEP * split_steps);  // none may be empty
   const u32 inboxes = ceil_div(Kernel::TILES, splits) * (splits - 1);
   const u32 shared = sizeof(typename Kernel::Memory) + inboxes * ROWS * TILE * sizeof(float);
-  return in_slabs(call.problem(), [&](Problem p) {
+  return in_slabs(problem_of(call), [&](Problem p) {
     const dim3 grid(ceil_div(p.n, COLUMNS), ceil_div(p.m, ROWS), splits);
     const Launch start{grid, Kernel::WARPS * WAVE, shared, call.stream};
     const auto kernel = call.bias ? warpgroup<Kernel, true> : warpgroup<Kernel, false>;
