@@ -8,7 +8,7 @@ from .plans import FAMILIES, KINDS, STEP, Family, Mode, Plan, SplitK
 
 _MOST_CLOSE = 7
 _CLOSE = 1.2  # times the lowest cost; a plan beyond that has hardly ever been the fastest
-_FEW_ROWS, _SHORT_K = 32, 1024
+_FEW_ROWS = 32
 _MOST_ROUNDS = 2  # splitting k pays only while it gives idle multiprocessors work
 
 
@@ -60,6 +60,4 @@ def candidates(
     ranked = sorted(costs, key=costs.__getitem__)
     close = [plan for plan in ranked[:_MOST_CLOSE] if costs[plan] < _CLOSE * costs[ranked[0]]]
     lean = [plan for plan in ranked if not plan.scratch_bytes(m, n, k)]
-    # The shortest launches differ by less than the formula's error, so both kinds are timed.
-    short = [plan for plan in lean if type(plan) is SplitK and m <= _FEW_ROWS and k <= _SHORT_K]
-    return list(dict.fromkeys([*close, *lean[:1], *short[:2]]))
+    return list(dict.fromkeys([*close, *lean[:1]]))

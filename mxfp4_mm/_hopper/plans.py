@@ -176,8 +176,8 @@ def _counted(count: int, noun: str) -> str:
 
 @dataclass(frozen=True)
 class SplitK(Plan):
-    _SHORT = (8, 16, 8), (8, 32, 8), (16, 32, 8), (16, 48, 8), (16, 64, 8)
-    families = _families("warp_split", (*_SHORT, (8, 48, 16), (8, 16, 32), (8, 32, 32)))
+    _SIZES = (8, 16, 8), (8, 32, 8), (16, 32, 8), (16, 48, 8), (8, 16, 32), (8, 32, 32)
+    families = _families("warp_split", _SIZES)
     waves: int
 
     @property

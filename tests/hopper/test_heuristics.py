@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from mxfp4_mm._hopper import candidates, families
-from mxfp4_mm._hopper.plans import Pipelined, Warpgroup
+from mxfp4_mm._hopper.plans import Pipelined, SplitK, Warpgroup
 
 SHAPES = [*itertools.product([1, 17, 128, 1000, 2**31 - 1], [16, 2880, 2**22], [64, 2880, 2**22])]
 
@@ -37,6 +37,8 @@ def test_the_entry_is_never_offered_fp8():
 @pytest.mark.parametrize(
     ("shape", "plan"),
     [
+        ((32, 4096, 512), SplitK(16, 32, 8)),
+        ((4, 4096, 4096), SplitK(8, 32, 32)),
         ((16, 2112, 7168), Warpgroup(16, 192, 8)),
         ((64, 7168, 2048), Warpgroup(64, 128, 2)),
         ((256, 3072, 1536), Warpgroup(64, 192, 2)),

@@ -17,6 +17,7 @@ from tests.kernels.support import variants
 pytestmark = pytest.mark.gpu
 
 SHAPES = [(1, 16, 64), (83, 304, 1856), (411, 1072, 2368), (2000, 4112, 320)]
+SHAPES += [(19, 80, 512), (19, 80, 2048)]  # each warp of a split-K kernel has one turn
 
 
 def plans_of(mode, splits=(1, 2, 3, 8)):
@@ -67,6 +68,12 @@ def test_unrounded_plans_are_exact_and_an_infinity_keeps_to_its_row(hopper, shap
     assert_every_plan_gives(hopper, "UNROUNDED", expected, a, packed(weight))
 
 
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_rounded_plans_are_exact_for_scales_that_need_a_second_multiply(hopper, shape):
+    a, *weights = submission._trial_inputs(*shape, "cuda", spread=40)
+    assert_every_plan_gives(hopper, "ROUNDED", exact_gemm(a, *weights), a, weights)
+
+
 def sparse_operands(m, n, k):
     """With so few products in a sum that even the FP8 unit's short sums are exact."""
     a, weight = operands(m, n, k)
@@ -111,7 +118,8 @@ def test_fp8_plans_are_as_close_as_one_rounding_to_bf16(hopper, factor):
 def test_more_rows_than_one_grid_holds(hopper):
     a, *weights = submission._trial_inputs(2**20 + 5, 16, 64, "cuda")
     expected = exact_gemm(a, *weights)
-    for plan in Pipelined(16, 128), Pipelined(192, 128), Pipelined(192, 128, mode="NARROWED"):
+    pipelined = Pipelined(16, 128), Pipelined(192, 128), Pipelined(192, 128, mode="NARROWED")
+    for plan in SplitK(8, 16, 8), *pipelined:
         assert torch.equal(hopper.launch(plan, a, *weights), expected), plan
 
 
@@ -125,7 +133,7 @@ from tests.kernels.support import TRITON_KERNELS, is_cpp, variants
 modes = "ROUNDED", "UNROUNDED", "NARROWED"
 every = [plan for mode in modes for plan in plans_of(mode, (1, 2, 3))]
 cases = [((19, 80, 1856), [*every, Warpgroup(16, 192, 8), Pipelined(64, 128, 8), *TRITON_KERNELS])]
-cases += [((9, 48, 512), [SplitK(*variant) for variant in variants(SplitK)])]
+cases += [((9, 48, k), [SplitK(*it) for it in variants(SplitK)]) for k in (64, 512, 2048)]
 cases += [((26000, 16, 320), [Pipelined(64, 128, mode=mode) for mode in modes])]  # many pieces
 chip = _runtime._chip(submission._driver(), torch.device("cuda", 0))
 for shape, plans in cases:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mxfp4_mm
-from mxfp4_mm import gemm
+from mxfp4_mm import _runtime, gemm
 from tests.kernels.support import ones
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
@@ -131,3 +131,26 @@ def test_a_repeated_call_reads_its_own_arguments():
         gemm(a, *weights, bias=bias.float())
     with pytest.raises(ValueError, match="out has shape"):
         gemm(a, *weights, out=a.new_empty(64, 4))
+
+
+@pytest.mark.parametrize("m", [4, 1000], ids=["one launch", "two launches"])
+def test_a_repeated_call_skips_the_long_way_and_follows_the_stream(m, monkeypatch):
+    a, *weights = ones(m, 4096, 2048, "cuda")
+    gemm(a, *weights)
+    monkeypatch.delattr(_runtime, "multiply")
+    for value, stream in enumerate([torch.cuda.Stream(), torch.cuda.default_stream()] * 2):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**7)
+            a.fill_(value)
+            results = gemm(a, *weights), torch.ops.mxfp4_mm.gemm(a, *weights)
+            assert torch.stack(results).unique().tolist() == [2048 * value]
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_an_early_launch_waits_for_the_product_before_it(options):
+    """Each product reads the last one's C, and may be given the last one's scratch."""
+    a = ones(2048, 16, 2048, "cuda")[0]
+    weights = mxfp4_mm.pack_weights(2 * torch.eye(2048, device="cuda"))
+    for _ in range(40):
+        a = gemm(a, *weights, **options)
+    assert a.unique().tolist() == [2**40]
