@@ -157,7 +157,7 @@ class Plan:
         ) -> None:
             (m, n), k = c.shape, a.shape[1]
             size = self.scratch_bytes(m, n, k)
-            scratch = a.new_empty(size, dtype=torch.uint8) if size else None
+            scratch = a.new_empty((size,), dtype=torch.uint8) if size else None
             addresses = [0 if x is None else x.data_ptr() for x in (a, b, scales, c, bias, scratch)]
             addresses.append(torch._C._cuda_getCurrentRawStream(chip.device.index))
             if error := function(self.call(chip, m, n, k, a.stride(0) * a.itemsize, addresses)):

@@ -43,7 +43,8 @@ def test_no_partial_sum_is_left_unwritten(device, monkeypatch):
 
     def new_nans(tensor, size, **options):
         poisoned.append(size)
-        return tensor.new_full(size, math.nan, **options)
+        nan = 0xFF if options.get("dtype") is torch.uint8 else math.nan  # bytes of scratch
+        return tensor.new_full(size, nan, **options)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", new_nans)
     too_many_splits = submission._TritonSplitK(16, 128, 512, splits=4)
