@@ -42,7 +42,7 @@ def test_every_plan_with_a_tail_in_each_size(device):
 
 def test_tails_in_m_and_n_when_k_is_one_turn(device):
     for plan in cpp_plans():
-        k = 128 * getattr(plan, "waves", 4) * getattr(plan, "steps", 1)
+        k = 64 * getattr(plan, "waves", 8)
         assert_match_reference([plan], (35, 208, k), device)
 
 
