@@ -55,6 +55,8 @@ def keep(
             flags = (*FLAGS, "--x=c++")  # nvcc hands all of it to the host's compiler
             library = chip.library("sm90_shortcuts", sources()["shortcuts.cpp"], flags, headers({}))
             table = table_in(library._name, torch._C._cuda_getCurrentRawStream)
+    if not a.is_contiguous():  # the table would refuse it, and such calls come here every time
+        return
     (m, k), n = a.shape, b.shape[0]
     launcher = ctypes.cast(plan.function(chip), ctypes.c_void_p).value
     call = plan.call(chip, m, n, k, k * a.itemsize)

@@ -12,10 +12,9 @@ struct Share {
   const u32 row0 = group_down() * ROWS, tile0 = group_across() * TILES;
   const u32 rows = least(p.m - row0, ROWS), tiles = least(p.n / TILE - tile0, TILES);
   const u32 tile_pitch = p.k * (TILE / 2), scale_pitch = ceil_div(p.k, 2 * STEP) * PATCH_BYTES;
-  const Window a{p.a + size_t(row0) * p.a_pitch, (rows - 1) * p.a_pitch + p.k * BF16_BYTES};
-  const Window b{p.b + size_t(tile0) * tile_pitch, tiles * tile_pitch};
-  const Window scales{p.scales + size_t(tile0 / 2) * scale_pitch,
-                      (tile0 % 2 + tiles + 1) / 2 * scale_pitch};
+  const char* const a = p.a + size_t(row0) * p.a_pitch;
+  const char* const b = p.b + size_t(tile0) * tile_pitch;
+  const char* const scales = p.scales + size_t(tile0 / 2) * scale_pitch;
 
   // Where a lane's first scale word lies, and the bit at which its byte starts.
   DEVICE u32 scale_offset(u32 tile, u32 step, u32 lane) const {

@@ -49,7 +49,7 @@ struct Warpgroup {
   DEVICE void round_activations() {
     constexpr u32 STRIDE = ROUNDERS / BANDS;
     const u32 row = (warp - TILES) % BANDS * BAND + lane_row(lane), first = (warp - TILES) / BANDS;
-    const Words* next = (const Words*)(share.a.base + least(row, share.rows - 1) * p.a_pitch) +
+    const Words* next = (const Words*)(share.a + least(row, share.rows - 1) * p.a_pitch) +
                         ((step0 + first) * 16 + lane_block(lane));
     Block values[2];
     auto load = [&](u32 slot, u32 step) {
@@ -101,8 +101,8 @@ struct Warpgroup {
     const u32 tile = least(warp, share.tiles - 1);
     const u32 own_steps = (length / BLOCK + 3 - lane_block(lane)) / 4;  // with its block in k
     const u32 start = tile * share.tile_pitch + step0 * B_STEP_BYTES + weights_offset(lane);
-    const char* next = share.b.base + start;
-    const char* next_scales = share.scales.base + share.scale_offset(tile, step0, lane);
+    const char* next = share.b + start;
+    const char* next_scales = share.scales + share.scale_offset(tile, step0, lane);
     Array<Words, 2> codes[2] = {};
     uint2 words[2] = {};
     auto load = [&](u32 slot, u32 step) {
