@@ -1,6 +1,6 @@
 """A virtual MI355X: builds gfx950 machine code, then runs, checks and counts it on the CPU."""
 
-from ._chip import Chip, emulate
+from ._chip import Chip, current_chip, emulate
 from ._fault import BuildFailure, KernelFault, NotEmulated
 from ._host import (
     CodeObject,
@@ -23,6 +23,7 @@ __all__ = [
     "Launch",
     "NotEmulated",
     "Traffic",
+    "current_chip",
     "detail",
     "emulate",
     "hip_compiler",

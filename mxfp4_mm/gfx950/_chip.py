@@ -120,6 +120,18 @@ class _Device:
         return self._stopwatch.between(start, end).microseconds / 1000 if self._estimates else 1.0
 
 
+class _OpenBlocks(threading.local):
+    chip: Chip | None = None
+
+
+_innermost = _OpenBlocks()
+
+
+def current_chip() -> Chip | None:
+    """The chip of this thread's innermost `emulate()` block, or None outside one."""
+    return _innermost.chip
+
+
 def _identity(warning: KernelFault) -> tuple[str | None, ...]:
     return warning.kind, warning.kernel, warning.instruction or str(warning), warning.source
 
@@ -143,5 +155,9 @@ def emulate(
     if estimate and not execute:
         raise ValueError(_NEEDS_EXECUTION)
     chip = Chip(execute, instruction_limit, keep_going)
-    with _host.attached(_Device(chip, estimate)):
-        yield chip
+    outer, _innermost.chip = _innermost.chip, chip
+    try:
+        with _host.attached(_Device(chip, estimate)):
+            yield chip
+    finally:
+        _innermost.chip = outer

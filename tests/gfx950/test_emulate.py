@@ -8,7 +8,7 @@ import torch
 import triton
 from torch.utils.cpp_extension import load_inline
 
-from mxfp4_mm.gfx950 import emulate, visible_gpu
+from mxfp4_mm.gfx950 import current_chip, emulate, visible_gpu
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32, torch.float4_e2m1fn_x2])
@@ -28,6 +28,15 @@ def test_everything_is_put_back_even_after_an_error():
         assert triton.runtime.driver.active.get_current_target().arch == "gfx950"
         raise KeyError
     assert state() == before
+
+
+def test_the_current_chip_is_this_threads_innermost():
+    with emulate() as outer, ThreadPoolExecutor(1) as pool:
+        with emulate() as inner:
+            assert current_chip() is inner
+            assert pool.submit(current_chip).result() is None
+        assert current_chip() is outer
+    assert current_chip() is None
 
 
 def test_the_benchmarker_calls_nothing(chip):
