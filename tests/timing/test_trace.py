@@ -1,12 +1,16 @@
 """What the recorder keeps of a launch."""
 
+from dataclasses import replace
+
 import numpy as np
+import pytest
 import torch
 import triton
 import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mxfp4_mm.gfx950 import Estimate
 from mxfp4_mm.gfx950._timing.patterns import Patterns
 
 
@@ -57,3 +61,42 @@ def test_the_die_with_the_most_work_is_the_one_replayed(chip):
 
 def test_work_late_in_a_large_launch_is_not_missed(chip):
     assert estimate_with(chip, 2100, 2053).kernel_microseconds > 20 * 0.5
+
+
+@triton.jit
+def copy_through(table, ROWS: tl.constexpr):
+    """Each row of the table has a source and a target. One load reads all of a program's rows."""
+    rows = table + 2 * (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    lanes = tl.arange(0, 64 // ROWS)[None, :]
+    source = tl.load(rows).to(tl.pointer_type(tl.int32))
+    tl.store(tl.load(rows + 1).to(tl.pointer_type(tl.int32)) + lanes, tl.load(source + lanes))
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_tensors_that_are_reached_through_a_table_are_estimated_wherever_they_lie(chip, rows):
+    times = []
+    for padding in (0, 1000, 1 << 20):  # which moves them on the host
+        tensors = [torch.full((64 + padding,), i, dtype=torch.int32)[:64] for i in range(32)]
+        table = torch.tensor([tensor.data_ptr() for tensor in tensors])
+        chip.launches.clear()
+        copy_through[(16 // rows,)](table, rows, num_warps=1)
+        assert [int(tensor[0]) for tensor in tensors[1::2]] == [*range(0, 32, 2)]
+        times.append(chip.estimate().kernel_microseconds)
+    assert 1 < min(times) == max(times) < 3  # two trips to memory
+
+
+@pytest.mark.parametrize(
+    ("array", "field", "change", "message"),
+    [
+        ("accesses", "line", lambda lines: lines << 8, "in none of the launch's tensors"),
+        ("code", "addressed", np.ones_like, "not those of its instructions"),
+        ("code", "kind", np.zeros_like, "does not end"),
+    ],
+)
+def test_a_damaged_trace_is_refused_and_not_replayed(chip, array, field, change, message):
+    estimate_with(chip, 1, 0)
+    (trace,) = chip._history.work()
+    damaged = trace.arrays[array].copy()
+    damaged[field] = change(damaged[field])
+    with pytest.raises(RuntimeError, match=message):
+        Estimate([replace(trace, arrays={**trace.arrays, array: damaged})])

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
 
-from .._addresses import SLOT_BITS
 from .._dispatch import Dispatch
 from .._hardware import CACHE_LINE, COMPUTE_UNITS
 from .._machine.events import GlobalAccess, LdsAccess, Observer, Use
@@ -54,10 +52,9 @@ class Recorder(Observer):
 
     def global_access(self, waves: Selection, access: GlobalAccess) -> None:
         self._code.records["addressed"][access.step.index] = True
-        regions = dict.fromkeys(part.region for part in access.parts)
         if access.use is not Use.READ:
-            self._written.update(regions)
-        lines, patterns = self._patterns.split(*self._renumbered(access, [*regions]))
+            self._written.update(part.region for part in access.parts)
+        lines, patterns = self._patterns.split(self._renumbered(access), access.lengths)
         if access.use is Use.UPDATE:
             self._atomics.update(lines.tolist())
         weight = _UNCOUNTED if access.use is Use.UPDATE else 0.0
@@ -102,18 +99,19 @@ class Recorder(Observer):
             self._die = int(np.lexsort((-by_cu.sum(axis=0), -most))[0])
         return self._die
 
-    def _renumbered(self, access: GlobalAccess, regions: Sequence[Region]) -> tuple[Array, Array]:
-        """Addresses and lengths, such that a trace does not depend on where its tensors lay."""
-        addresses, lengths = access.addresses, np.zeros_like(access.lengths)
-        for region in regions:
-            slot = region.start >> SLOT_BITS
+    def _renumbered(self, access: GlobalAccess) -> Array:
+        """The addresses, such that a trace does not depend on where its tensors lay.
+
+        Only its part says which region a lane is in. A tensor that the kernel found through a
+        pointer in memory lies at its address on the host, close to any number of others.
+        """
+        addresses = access.addresses
+        for region, lanes, _, _ in access.parts:
             number = self._regions.setdefault(region, len(self._regions) + 1)
-            shift = (number << TENSOR_SHIFT) * CACHE_LINE - (slot << SLOT_BITS)
-            if len(access.parts) == 1 and access.parts[0].lanes is None:
-                return addresses + shift, access.lengths
-            own = access.addresses >> SLOT_BITS == slot
-            addresses, lengths = addresses + shift * own, lengths + access.lengths * own
-        return addresses, lengths
+            aligned = region.span.storage_offset if region.span else region.start % CACHE_LINE
+            shift = (number << TENSOR_SHIFT) * CACHE_LINE + aligned - region.start
+            addresses = addresses + (shift if lanes is None else shift * lanes)
+        return addresses
 
     def trace(self) -> Trace:
         arrays = {name: kept.whole() for name, kept in self._kept.items()}

@@ -63,6 +63,8 @@ class Replay:
 
     @classmethod
     def of(cls, trace: Trace, costs: Costs, caches: Caches) -> Replay:
+        if trace.defect:
+            raise RuntimeError(f"{trace.launch.kernel} cannot be estimated: {trace.defect}")
         return cls(trace, costs, caches, _run(trace, costs, caches, -1, np.zeros(0, records.EVENT)))
 
     @property

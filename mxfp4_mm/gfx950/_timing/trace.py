@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from .._instruction import Instruction
 from .._launch import Launch
+from .records import TENSOR_SHIFT, Kind
 
 
 class TensorUse(NamedTuple):
@@ -41,6 +44,26 @@ class Trace:
     @property
     def waves_each(self) -> int:
         return self.launch.waves // self.launch.workgroups
+
+    @cached_property
+    def defect(self) -> str | None:
+        """What would lead the replay, which checks no index, outside the arrays."""
+        code, waves, runs, accesses = itemgetter("code", "waves", "runs", "accesses")(self.arrays)
+        last_runs = np.append(waves["run"][1:], len(runs)) - 1
+        if (code["kind"][runs["end"][last_runs] - 1] != Kind.END).any():
+            return "a wave does not end"
+        before = np.append(0, code["addressed"].cumsum())
+        executed = np.append(0, (before[runs["end"]] - before[runs["start"]]).cumsum())
+        if executed[-1] != len(accesses) or (executed[waves["run"]] != waves["access"]).any():
+            return "a wave's accesses are not those of its instructions"
+        addressed = accesses[accesses["line"] != 0]
+        patterns, offsets = self.arrays["patterns"], self.arrays["parts"]["offset"]
+        own = patterns[addressed["pattern"]]
+        for part in (own["first"], own["first"] + own["lines"] - 1):  # they are in order
+            numbers = addressed["line"] + offsets[part] >> TENSOR_SHIFT
+            if ((numbers < 1) | (numbers > self.regions)).any():
+                return "an access is in none of the launch's tensors"
+        return None
 
 
 class Operation(NamedTuple):
