@@ -3,6 +3,7 @@
 import functools
 import math
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,17 +28,26 @@ def gemm(
 ) -> Tensor:
     """Quantise bfloat16 a [..., k] to MXFP4 and multiply it by packed weights [n, k] transposed.
 
-    Returns bfloat16 [..., n], which is `out` if that is given. The result has no gradient.
+    Returns bfloat16 [..., n], which is `out` if that is given. Gradients pass to a and `bias`.
     A bfloat16 `bias` [n] is added to the rounded product. With `activations="bf16"`, a is not
     quantised. `exact=False` lets a Hopper GPU keep fewer bits in its sums.
     """
-    if not is_dynamo_compiling():
+    for name, packed in ("b_shuffle", b_shuffle), ("b_scale_sh", b_scale_sh):
+        if getattr(packed, "is_shuffled", True) is False:
+            raise ValueError(f"{name} is not shuffled; gemm takes what `pack_weights` gives")
+    needs_gradient = torch.is_grad_enabled() and any(
+        isinstance(x, Tensor) and x.requires_grad for x in (a, bias)
+    )
+    if not is_dynamo_compiling() and not needs_gradient:
         c = shortcuts.table.multiply(a, b_shuffle, b_scale_sh, out, bias, activations, exact)
         if c is not None:
             return c
     _check_types(a, b_shuffle, b_scale_sh, out, bias, activations, exact)
     if out is None:
         return _GEMM(a, b_shuffle, b_scale_sh, bias, activations, exact)
+    if needs_gradient:
+        _check_beside(a, "out", out, (*a.shape[:-1], b_shuffle.shape[0]))
+        return out.copy_(_GEMM(a, b_shuffle, b_scale_sh, bias, activations, exact))
     _GEMM_OUT(a, b_shuffle, b_scale_sh, out, bias, activations, exact)
     return out
 
@@ -198,8 +208,26 @@ for _schema, _kernel, _fake in (
 ):
     _name = _LIBRARY.define(_schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(_name, _kernel, "CompositeExplicitAutograd")
-    _LIBRARY.impl(_name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"mxfp4_mm::{_name}", _fake, lib=_LIBRARY)
+
+
+def _keep_weights(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:3])
+
+
+def _backward(ctx: Any, dc: Tensor) -> tuple:
+    b_shuffle, b_scale_sh = ctx.saved_tensors
+    n, k = len(b_shuffle), 2 * b_shuffle.shape[1]
+    scales = _formats.unshuffle_scales(b_scale_sh, n, k)
+    weights = _formats.dequantize(_formats.unshuffle_weight(b_shuffle), scales)
+    has_bias = ctx.needs_input_grad[3:4] == (True,)
+    return dc @ weights, None, None, dc.reshape(-1, n).sum(0) if has_bias else None, None, None
+
+
+torch.library.register_autograd(
+    "mxfp4_mm::gemm", _backward, setup_context=_keep_weights, lib=_LIBRARY
+)
+_LIBRARY.impl("gemm_out", torch.library.fallthrough_kernel, "Autograd")
 
 _GEMM = torch.ops.mxfp4_mm.gemm.default
 _GEMM_OUT = torch.ops.mxfp4_mm.gemm_out.default

@@ -89,7 +89,6 @@ def test_the_bias_is_added_to_the_rounded_product_even_if_it_lies_in_out(operand
     expected = product + bias.detach()
     c = gemm(*arguments, bias=bias)
     assert torch.equal(c, expected)
-    assert not c.requires_grad
     out = bias.detach().repeat(2, 2, 1)
     assert torch.equal(gemm(*arguments, bias=torch.from_dlpack(out[0, 0]), out=out), expected)
 
@@ -107,11 +106,22 @@ def test_autograd_notices_that_out_was_overwritten(operands, any_device):
         loss.backward()
 
 
-def test_the_result_has_no_gradient(operands, any_device):
-    (a, *weights), expected = operands(2, 2, 512, device=any_device)
-    c = gemm(a.requires_grad_(), *weights)
-    assert not c.requires_grad
+@pytest.mark.parametrize("way", ["eager", "compiled", "out"])
+def test_gradients_pass_straight_through_the_rounding(operands, any_device, way):
+    (a, b, scales), expected = operands(2, 2, 512, device=any_device)
+    bias = torch.zeros_like(expected[0, 0], requires_grad=True)
+    multiply = (
+        torch.compile(gemm, backend="aot_eager", fullgraph=True) if way == "compiled" else gemm
+    )
+    out = torch.empty_like(expected) if way == "out" else None
+    c = multiply(a.requires_grad_(), b, scales, bias=bias, out=out)
     assert torch.equal(c, expected)
+    dc = torch.arange(c.numel(), device=c.device).remainder(3).bfloat16().view_as(c)
+    c.backward(dc)
+    plain = mxfp4_mm.unshuffle_weight(b), mxfp4_mm.unshuffle_scales(scales, 64, 512)
+    weights = mxfp4_mm.dequantize(*plain, dtype=torch.float64)
+    assert torch.equal(a.grad, (dc.double() @ weights).bfloat16())
+    assert torch.equal(bias.grad, dc.sum((0, 1)))
 
 
 def test_threads_may_share_a_shapes_first_call(operands, device):
