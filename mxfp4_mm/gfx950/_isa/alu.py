@@ -15,7 +15,7 @@ import numpy as np
 
 from .._fault import unsupported
 from .._machine.selection import LANE, Array
-from .._machine.steps import DENORMALS, Unit
+from .._machine.steps import DENORMALS, VECTOR, Unit
 from .._machine.waves import Waves, lanes_of, mask_of
 from .decoder import Operands, Reader, Run, Writer, decodes
 
@@ -54,6 +54,16 @@ def define(opcodes: str, signature: str, function: Function, *, saturates: bool 
         decodes(unit, opcode)(lambda op: operation(op, signature, function, saturates))
 
 
+def define_dot(opcode: str, signature: str, function: Function) -> None:
+    """The checks must be able to tell a dot product's factors from its sum."""
+
+    @decodes(Unit.VECTOR, opcode)
+    def _dot(op: Operands) -> Run:
+        run = operation(op, signature, function)
+        op.step.factors = op.registers(op.texts[1]) | op.registers(op.texts[2])
+        return run
+
+
 def operation(op: Operands, signature: str, function: Function, saturates: bool = False) -> Run:
     results, sources = (side.split() for side in signature.split("<-"))
     explicit = iter(op.expect(sum("@" not in kind for kind in results + sources)))
@@ -68,6 +78,8 @@ def operation(op: Operands, signature: str, function: Function, saturates: bool 
         source(op, kind, text, index, shuffle if index == 0 else None)
         for index, (kind, text) in enumerate(inputs)
     ]
+    if shuffle is not None:
+        op.step.crosses_lanes = op.step.reads >> VECTOR << VECTOR
     if saturates and op.modifier("clamp"):
         function = saturating(function, TYPES[outputs[0][0]])
     # Of the 16-bit instructions, those with three sources keep the other half of their result.
@@ -134,7 +146,6 @@ def source(op: Operands, kind: str, text: str, index: int, shuffle: Array | None
     else:
         read = op.dword(text, size if dtype.kind == "f" else 4, f"SRC{index}")
     if shuffle is not None:
-        op.step.crosses_lanes = op.registers(text)
         read = _dpp_source(read, shuffle)
     shift, width = _FIELDS[op.modifier(f"src{index}_sel", "DWORD")]
     if size == 2 and op.flags("op_sel")[index]:

@@ -98,7 +98,7 @@ def _hardware_field(text: str) -> str:
 @decodes(Unit.SCALAR, "s_setreg_imm32_b32")
 def _set_mode(op: Operands) -> Run:
     field, text = op.expect(2)
-    value = int(text, 0)
+    value, op.step.uses_mode = int(text, 0), True
     match _hardware_field(field):
         case "MODE,23,1":
             register, value = SATURATE, value & 1

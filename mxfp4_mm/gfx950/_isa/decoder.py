@@ -25,6 +25,7 @@ _NAMED = {
     **{"exec": (EXEC, 2), "exec_lo": (EXEC, 1), "exec_hi": (EXEC + 1, 1)},
     **{"scc": (SCC, 1), "src_scc": (SCC, 1)},
 }
+_ZERO_TESTS = {f"{prefix}{name}z": name for prefix in ("", "src_") for name in ("vcc", "exec")}
 _REGISTER = re.compile(r"([sva])(?:(\d+)|\[(\d+)(?::(\d+))?\])")
 _RELOCATION = re.compile(r"([\w.$]+)(?:(@gotpc)|@)rel32@(lo|hi)([+-]\d+)")
 _FAR_LABEL = re.compile(r"\(([\w.$]+)-\.Lpost_getpc\d+\)(&|>>)\d+")
@@ -124,6 +125,10 @@ class Operands:
 
     def dword(self, text: str, size: int = 4, role: str = "") -> Reader:
         """Reads one register, or a literal meant for an operand of `size` bytes."""
+        if mask := _ZERO_TESTS.get(text):
+            self.step.tested_for_zero |= self.registers(mask)
+            read = self.qword(mask)
+            return lambda waves: (read(waves) == 0).astype(np.uint32)
         if not (place := self.locate(text)):
             value = np.array([[self.constant(text, size)]], np.uint32)
             return lambda waves: value

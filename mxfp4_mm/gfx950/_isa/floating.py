@@ -7,7 +7,7 @@ from functools import partial, reduce
 import numpy as np
 
 from .._machine.selection import Array
-from .alu import Function, define, flush_denormals
+from .alu import Function, define, define_dot, flush_denormals
 from .integer import comparison
 
 # The gap in exponents that a division takes unscaled, and the power of two by which it scales.
@@ -225,5 +225,5 @@ for t in ("f32", "f64"):
     define(f"v_div_fmas_{t}", f"{t} <- {t} {t} {t} mask@vcc", _divide_finish)
 
 for t in ("f16", "bf16"):
-    define(f"v_dot2_f32_{t}", "f32 <- u32 u32 f32", partial(_dot2, t))
-    define(f"v_dot2c_f32_{t}", "f32 <- u32 u32 f32@0", partial(_dot2, t))
+    define_dot(f"v_dot2_f32_{t}", "f32 <- u32 u32 f32", partial(_dot2, t))
+    define_dot(f"v_dot2c_f32_{t}", "f32 <- u32 u32 f32@0", partial(_dot2, t))

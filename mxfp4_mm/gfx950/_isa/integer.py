@@ -9,7 +9,7 @@ import numpy as np
 from .._machine.selection import LANE, Array
 from .._machine.steps import Unit
 from . import bits
-from .alu import Function, define, operation
+from .alu import Function, define, define_dot, operation
 from .decoder import Operands, Run, decodes
 
 _LANES_BELOW = (np.uint64(1) << LANE.astype(np.uint64)) - np.uint64(1)
@@ -181,7 +181,7 @@ for sign in "ui":
     define(f"v_mad_{half}", f"{half} <- {halves}", lambda a, b, c: a * b + c, saturates=True)
     define(f"v_mad_legacy_{half}", f"u32 <- {halves}", lambda a, b, c: (a * b + c).view(np.uint16))
     for width in (4, 8, 16):
-        define(f"v_dot{32 // width}_{t}_{sign}{width}", three, partial(_dot, width))
+        define_dot(f"v_dot{32 // width}_{t}_{sign}{width}", three, partial(_dot, width))
 
 for width in (4, 8, 16):
-    define(f"v_dot{32 // width}c_i32_i{width}", "i32 <- i32 i32 i32@0", partial(_dot, width))
+    define_dot(f"v_dot{32 // width}c_i32_i{width}", "i32 <- i32 i32 i32@0", partial(_dot, width))

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from .._machine.selection import Array
+from .._machine.selection import LANE, Array
 from .._machine.steps import Unit
 from .._machine.waves import Waves
 from .alu import then
@@ -20,6 +20,25 @@ def _addresses(op: Operands, text: str, stride: int = 0) -> Reader:
     names = ("offset0", "offset1") if stride else ("offset",)
     offsets = np.array([[op.number(name) * (stride or 1)] for name in names], np.uint32)
     return then(op.dword(text), lambda base: base[:, None] + offsets)
+
+
+def _lane_addresses(op: Operands) -> Reader:
+    """Consecutive dwords, from M0 on."""
+    op.step.addresses_by_m0 = True
+    offsets = (op.number("offset") + 4 * LANE).astype(np.uint32)
+    return then(op.dword("m0"), lambda base: (base[:, None] & 0xFFFF) + offsets)
+
+
+@decodes(Unit.LDS, "ds_read_addtid_b32")
+def _read_by_lane(op: Operands) -> Run:
+    addresses, write = _lane_addresses(op), loaded(op, op.expect(1)[0], 4)
+    return lambda waves: write(waves, waves.lds.read(waves, op.step, addresses(waves), 4)[:, 0])
+
+
+@decodes(Unit.LDS, "ds_write_addtid_b32")
+def _write_by_lane(op: Operands) -> Run:
+    addresses, data = _lane_addresses(op), stored(op, op.expect(1)[0], 4)
+    return lambda waves: waves.lds.write(waves, op.step, addresses(waves), data(waves)[:, None])
 
 
 def _read(size: int, stride: int, signed: bool, half: str, op: Operands) -> Run:

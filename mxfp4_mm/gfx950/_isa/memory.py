@@ -110,7 +110,7 @@ def _load_to_lds(space: str, size: int, signed: bool, op: Operands) -> Run:
     addressing = _addressing(space, op, op.texts, size)
     base = op.dword("m0")
     offsets = op.number("offset") + LANE * (16 if size > 4 else 4)
-    op.step.loads = op.step.to_lds = True
+    op.step.loads = op.step.to_lds = op.step.addresses_by_m0 = True
 
     def run(waves: Waves) -> None:
         data = waves.memory.load(waves, op.step, *addressing(waves), size)
@@ -122,15 +122,19 @@ def _load_to_lds(space: str, size: int, signed: bool, op: Operands) -> Run:
     return run
 
 
-def _store(space: str, size: int, half: str, op: Operands) -> Run:
-    text, texts = _data_and_address(space, op.texts)
-    addressing, data = _addressing(space, op, texts, size), stored(op, text, size, half)
+def _note_wide_data(space: str, op: Operands, text: str, texts: list[str], size: int) -> None:
     if size > 8:
         op.step.stored, op.step.stored_for = op.registers(text), 2
         if space == "buffer" and op.registers(texts[2]):
             # With an offset in an SGPR the guide asks for none, but llvm-project 197267 measured
             # one. The first register was safe there, and one of AMD's kernels overwrites it.
             op.step.stored, op.step.stored_for = op.step.stored & op.step.stored - 1, 1
+
+
+def _store(space: str, size: int, half: str, op: Operands) -> Run:
+    text, texts = _data_and_address(space, op.texts)
+    addressing, data = _addressing(space, op, texts, size), stored(op, text, size, half)
+    _note_wide_data(space, op, text, texts, size)
 
     def run(waves: Waves) -> None:
         _MEMORY[space](waves).store(waves, op.step, *addressing(waves), data(waves))
@@ -147,6 +151,7 @@ def _atomic(space: str, kind: Atomic, compares: bool, op: Operands) -> Run:
         first = int(text[2:].split(":")[0])
         target = f"{text[0]}[{first}:{first + size // 4 - 1}]"
     addressing = _addressing(space, op, texts, size)
+    _note_wide_data(space, op, text, texts, size * (1 + compares))
     return atomic(
         op,
         kind,

@@ -6,8 +6,10 @@ from functools import partial
 
 import numpy as np
 
+from .._fault import Violation
 from .._machine.selection import Array
-from .._machine.steps import Unit
+from .._machine.steps import VCC, Unit
+from .._machine.waves import Waves
 from . import bits
 from .alu import Function, define, operation
 from .decoder import Operands, Run, decodes
@@ -17,6 +19,7 @@ _LOGIC: dict[str, Function] = {
     **{"andn2": lambda a, b: a & ~b, "orn2": lambda a, b: a | ~b},
     **{"nand": lambda a, b: ~(a & b), "nor": lambda a, b: ~(a | b), "xnor": lambda a, b: ~(a ^ b)},
 }
+_INDEXED = ("SRC0", "SRC1", "SRC2", "DST")
 _COMPARISONS = {name.replace("ne", "lg"): test for name, test in bits.COMPARISONS.items()}
 
 
@@ -82,7 +85,7 @@ for shift in (1, 2, 3, 4):
 for t in ("i32", "u32"):
     define(f"s_mul_hi_{t}", f"{t} <- {t} {t}", bits.high_product)
     define(f"s_min_{t}", f"{t} u32@scc <- {t} {t}", lambda a, b: (np.minimum(a, b), a < b))
-    define(f"s_max_{t}", f"{t} u32@scc <- {t} {t}", lambda a, b: (np.maximum(a, b), a > b))
+    define(f"s_max_{t}", f"{t} u32@scc <- {t} {t}", lambda a, b: (np.maximum(a, b), a >= b))
     for name, test in _COMPARISONS.items():
         define(f"s_cmp_{name}_{t}", f"u32@scc <- {t} {t}", test)
         define(f"s_cmpk_{name}_{t}", f"u32@scc <- {t} {t[0]}16", test)
@@ -124,7 +127,33 @@ for name, function in (
 @decodes(Unit.SCALAR, "s_set_gpr_idx_on")
 def _start_indexing(op: Operands) -> Run:
     op.texts = op.texts[:1]  # the program reads the mode, which holds until s_set_gpr_idx_off
-    return operation(op, "u32@m0 <- u32", lambda index: index & 0xFF)
+    mode = op.step.instruction.operands[1]
+    shifted = sum(1 << bit for bit, role in enumerate(_INDEXED) if role in mode)
+    return operation(
+        op, "u32@m0 <- u32 u32@m0", lambda index, m0: m0 & 0xFFFF0F00 | shifted << 12 | index & 0xFF
+    )
 
 
-define("s_set_gpr_idx_idx", "u32@m0 <- u32", lambda index: index & 0xFF)
+define("s_set_gpr_idx_idx", "u32@m0 <- u32 u32@m0", lambda index, m0: m0 >> 8 << 8 | index & 0xFF)
+
+
+@decodes(Unit.SCALAR, *(f"s_movrel{side}_b{width}" for side in "sd" for width in (32, 64)))
+def _move_relative(op: Operands) -> Run:
+    """M0 is added to the number of the source or of the destination."""
+    opcode, (target, text) = op.step.instruction.opcode, op.expect(2)
+    count, shifts_source = int(opcode[-2:]) // 32, "movrels" in opcode
+    read, write, offset = op.dwords(text, count), op.target(target, count), op.dword("m0")
+    first, _ = op.locate(text if shifts_source else target) or (VCC, 0)
+    op.step.addresses_by_m0 = True
+
+    def run(waves: Waves) -> None:
+        registers = first + offset(waves)[:, 0].astype(np.int64) + np.arange(count)[:, None]
+        if (wrong := registers[-1] >= VCC).any():
+            why = "the indexed register is no SGPR"
+            raise Violation("out of bounds", why, int(wrong.argmax()))
+        if shifts_source:
+            write(waves, waves.scalar[registers, waves.indices])
+        else:
+            waves.scalar[registers, waves.indices] = read(waves)[:count]
+
+    return run

@@ -46,10 +46,13 @@ class Step:
     waits_for: tuple[int | None, int | None] = (None, None)  # vmcnt, lgkmcnt
     passes: int = 0  # of a matrix instruction
     accumulator: int = 0  # the registers that a matrix instruction adds to
-    factors: int = 0  # its other inputs
+    factors: int = 0  # its other inputs, and those that a dot product multiplies
     carry: int = 0  # read as a lane mask
     lane_select: int = 0
-    crosses_lanes: int = 0  # read through DPP or a lane swap
+    tested_for_zero: int = 0  # read as VCCZ or EXECZ
+    crosses_lanes: int = 0  # read by a DPP instruction or a lane swap
+    addresses_by_m0: bool = False
+    uses_mode: bool = False  # sets or gets the register MODE
     stored: int = 0  # data that a wide store goes on reading after it issues
     stored_for: int = 0  # wait states
     moves_result: bool = False  # by SDWA, or to a byte or half other than the lowest
