@@ -4,6 +4,7 @@ from ._chip import Chip, current_chip, emulate
 from ._fault import BuildFailure, KernelFault, NotEmulated
 from ._host import (
     CodeObject,
+    checked_caches,
     hip_compiler,
     load_code_object,
     not_emulated,
@@ -23,6 +24,7 @@ __all__ = [
     "Launch",
     "NotEmulated",
     "Traffic",
+    "checked_caches",
     "current_chip",
     "detail",
     "emulate",

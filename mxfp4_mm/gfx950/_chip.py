@@ -19,6 +19,7 @@ from ._timing import Estimate, History, Mark, Operation, Recorder, Stopwatch, Wo
 
 _NEEDS_EXECUTION = "an estimate replays what kernels did, but with execute=False none is run"
 _DEFAULT_LIMIT = SoftLimit(250_000)
+_executing = threading.Lock()  # chips share loaded kernels and their variables
 
 
 class Chip:
@@ -79,7 +80,7 @@ class _Device:
 
     def submit(self, dispatch: Dispatch) -> None:
         chip = self._chip
-        with chip._queue:
+        with _executing, chip._queue:
             if not chip._execute:
                 chip.launches.append(dispatch.static_facts())
                 return
@@ -89,6 +90,10 @@ class _Device:
             except KernelFault as fault:
                 self.record(fault)
                 raise
+            except MemoryError as error:
+                raise _host.not_emulated(
+                    f"this machine lacks the memory to emulate {dispatch.kernel.name}"
+                ) from error
             self._add(recorder.trace(), launch)
 
     def submit_operation(self, name: str, bytes_read: int, bytes_written: int) -> None:

@@ -1,13 +1,16 @@
 """What `emulate()` changes in torch and Triton, and how it builds extensions."""
 
 import ctypes
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import triton
+import triton.language as tl
 from torch.utils.cpp_extension import load_inline
 
+import mxfp4_mm
 from mxfp4_mm.gfx950 import current_chip, emulate, visible_gpu
 
 
@@ -37,6 +40,55 @@ def test_the_current_chip_is_this_threads_innermost():
             assert pool.submit(current_chip).result() is None
         assert current_chip() is outer
     assert current_chip() is None
+
+
+@triton.jit
+def increment(x):
+    tl.store(x, tl.load(x) + 1)
+
+
+def test_blocks_that_overlap_on_two_threads_stay_apart():
+    a, weights = torch.ones(4, 512).bfloat16(), mxfp4_mm.pack_weights(torch.ones(32, 512))
+    first_in, second_in, first_out = (threading.Event() for _ in range(3))
+    before = torch.Tensor.data_ptr, torch.cuda.is_available, threading.Thread.start
+
+    def first():
+        try:
+            with emulate() as chip, ThreadPoolExecutor(1) as helper:
+                first_in.set(), second_in.wait()
+                increment[(1,)](x := torch.zeros(1))
+                helper.submit(increment[(1,)], x).result()
+        finally:
+            first_out.set()
+        return x.item(), len(chip.launches)
+
+    def second():
+        first_in.wait()
+        with emulate() as chip, visible_gpu():
+            second_in.set(), first_out.wait()
+            increment[(1,)](x := torch.zeros(1, device="cuda"))
+        return x.item(), len(chip.launches)
+
+    with ThreadPoolExecutor(2) as pool:
+        jobs = [pool.submit(first), pool.submit(second)]
+    assert [job.result() for job in jobs] == [(2, 2), (1, 1)]
+    assert (torch.Tensor.data_ptr, torch.cuda.is_available, threading.Thread.start) == before
+    assert mxfp4_mm.gemm(a, *weights).unique().item() == 512
+
+
+def test_a_thread_with_no_block_keeps_its_real_gpu(monkeypatch):
+    monkeypatch.setattr("mxfp4_mm.gfx950._host.current.has_real_gpu", lambda: True)
+    monkeypatch.setattr(triton.runtime.driver, "_active", "the real driver")
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: "waited")
+
+    def seen():
+        return triton.runtime.driver.active, torch.cuda.synchronize()
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(seen).result() == ("the real driver", "waited")
+        with emulate():
+            assert pool.submit(seen).result() == ("the real driver", "waited")
+            assert triton.runtime.driver.active.get_current_target().arch == "gfx950"
 
 
 def test_the_benchmarker_calls_nothing(chip):

@@ -10,7 +10,7 @@ from mxfp4_mm._evaluator.runner import aiter as aiter_package
 from mxfp4_mm._evaluator.runner import packages, problem, rocm, utils
 from mxfp4_mm._evaluator.runner.aiter.folder import check_aiter
 from mxfp4_mm._evaluator.runner.stand_ins import Served, serving
-from mxfp4_mm.gfx950 import require_writable_caches, visible_gpu
+from mxfp4_mm.gfx950 import checked_caches, require_writable_caches, visible_gpu
 
 __all__ = ["Served", "check_aiter", "emulated", "on_gpu"]
 
@@ -37,6 +37,7 @@ def on_gpu(aiter: Path | None) -> Iterator[Served]:
     require_writable_caches()
     installed = aiter is None and importlib.util.find_spec("aiter")
     with (
+        checked_caches(),
         serving() as served,
         _utils(),
         problem.official_names(),

@@ -36,7 +36,7 @@ def in_place() -> Iterator[None]:
     for file in (*_FILES, _VERSION_FILE):
         (root / file).parent.mkdir(parents=True, exist_ok=True)
         (root / file).touch(mode=0o755)
-    if (root / _VERSION_FILE).read_text() != _VERSION:  # another process may be reading it
+    if (root / _VERSION_FILE).read_bytes() != _VERSION.encode():  # others may be reading it
         (root / _VERSION_FILE).write_text(_VERSION)
     with paths.redirected(_FOLDER, root.joinpath):
         yield

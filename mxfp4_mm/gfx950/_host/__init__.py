@@ -5,16 +5,17 @@ from contextlib import contextmanager
 
 from .._device import Device
 from . import current, pointers, torch_device, triton_driver
-from .caches import require_writable_caches
+from .caches import checked_caches, require_writable_caches
 from .current import not_emulated
-from .hip import extensions
+from .hip import abi, extensions
 from .hip.code_object import CodeObject, load_code_object
 from .hip.toolchain import hip_compiler
-from .visible_gpu import visible_gpu
+from .visible_gpu import threads_inherit, visible_gpu
 
 __all__ = [
     "CodeObject",
     "attached",
+    "checked_caches",
     "hip_compiler",
     "load_code_object",
     "not_emulated",
@@ -25,9 +26,12 @@ __all__ = [
 
 @contextmanager
 def attached(device: Device) -> Iterator[None]:
-    """Within the block, every kernel launch goes to `device`."""
+    """Within the block, the launches of this thread and of those it starts go to `device`."""
+    abi.last.error = abi.Status.SUCCESS  # an error left unread belongs to the previous chip
     with (
         current.using(device),
+        threads_inherit(),
+        checked_caches(),
         pointers.noting_views(),
         triton_driver.driver(),
         extensions.builder(),

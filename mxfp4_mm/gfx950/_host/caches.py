@@ -1,21 +1,113 @@
-"""The folders in which builds are kept. One that cannot be written is a limit of the machine."""
+"""The folders in which builds are kept.
+
+A damaged file is built again, and a folder that cannot be written is a limit of the machine.
+"""
 
 from __future__ import annotations
 
 import errno
+import fcntl
+import hashlib
+import logging
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import triton
+from triton.runtime.cache import FileCacheManager
 
-from .current import not_emulated
+from .current import not_emulated, process_wide
 
 _UNWRITABLE = {
-    *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT),
-    *(errno.EEXIST, errno.ENOTDIR, errno.ENOENT),  # a file, or a dead link, is in the way
+    *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
+    *(errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENOENT),  # something else is in the way
 }
+_DIGEST = ".sha256"
+
+
+def _digest(*files: Path) -> str:
+    return hashlib.sha256(
+        b"".join(os.fsencode(it.name) + it.read_bytes() for it in files)
+    ).hexdigest()
+
+
+def _is_whole(record: Path, *files: Path) -> bool:
+    with suppress(OSError):
+        return record.read_bytes() == _digest(*files).encode()
+    return False
+
+
+class _CheckedCache(FileCacheManager):
+    """Triton's cache, in which a file counts only if it matches the digest beside it."""
+
+    def put(self, data: Any, filename: str, binary: bool = True) -> str:
+        path: str = super().put(data, filename)
+        super().put(_digest(Path(path)), filename + _DIGEST)
+        return path
+
+    def has_file(self, filename: str) -> bool:
+        return _is_whole(Path(self.cache_dir, filename + _DIGEST), Path(self.cache_dir, filename))
+
+    def put_group(self, filename: str, group: dict[str, str]) -> str:
+        super().put_group(filename, group)
+        return self.put("\n".join(group), f"{filename}.members")
+
+    def get_group(self, filename: str) -> dict[str, str] | None:
+        """Triton's own passes over a missing member, and follows paths out of a copied cache."""
+        if not (members := self.get_file(f"{filename}.members")):
+            return None
+        group = {name: self.get_file(name) for name in Path(members).read_text().split("\n")}
+        return group if all(group.values()) else None
+
+
+def torchs_builder() -> Any:
+    # Slow to import, and a GPU build of torch then warns that it has no GPU, which we know.
+    with mock.patch.object(logging.getLogger("torch.utils.cpp_extension"), "disabled", True):
+        from torch.utils import cpp_extension
+    return cpp_extension
+
+
+def _products(folder: Path) -> list[Path]:
+    return sorted(it for it in folder.iterdir() if it.is_file() and it.name != _DIGEST)
+
+
+@process_wide
+def checked_caches() -> Iterator[None]:
+    """Within the block, Triton and `load_inline` build again what is damaged in their caches."""
+    builder, in_use, folders = torchs_builder(), ExitStack(), set()
+    real_folder, real_import = builder._get_build_directory, builder._import_module_from_library
+
+    def build_folder(*args: Any, **kwargs: Any) -> str:
+        with _writing_extensions():
+            folders.add(folder := Path(real_folder(*args, **kwargs)))
+            lock = in_use.enter_context(open(f"{folder}.lock", "w"))  # noqa: SIM115
+            with suppress(BlockingIOError):  # whoever is using the folder has checked it
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not _is_whole(folder / _DIGEST, *_products(folder)):
+                    shutil.rmtree(folder)
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            return real_folder(*args, **kwargs)
+
+    def import_built(name: str, path: str, *rest: Any) -> Any:
+        if (folder := Path(path)) in folders:
+            with suppress(OSError):  # another process is building there
+                (folder / _DIGEST).write_text(_digest(*_products(folder)))
+        return real_import(name, path, *rest)
+
+    manager = triton.knobs.cache.manager_class or _CheckedCache
+    with (
+        in_use,
+        mock.patch.object(type(triton.knobs.cache), "manager_class", manager),
+        mock.patch.multiple(
+            builder, _get_build_directory=build_folder, _import_module_from_library=import_built
+        ),
+    ):
+        yield
 
 
 def writing_kernels() -> AbstractContextManager[None]:
@@ -23,7 +115,7 @@ def writing_kernels() -> AbstractContextManager[None]:
     return _writing(triton.knobs.cache.dir, "TRITON_CACHE_DIR")
 
 
-def writing_extensions() -> AbstractContextManager[None]:
+def _writing_extensions() -> AbstractContextManager[None]:
     return _writing(_extensions_folder(), "TORCH_EXTENSIONS_DIR")
 
 
@@ -31,7 +123,7 @@ def require_writable_caches() -> None:
     """Raises `NotEmulated` unless Triton's cache and that of torch's extensions can be written."""
     for folder, writing in (
         (triton.knobs.cache.dir, writing_kernels),
-        (_extensions_folder(), writing_extensions),
+        (_extensions_folder(), _writing_extensions),
     ):
         with writing():
             os.makedirs(folder, exist_ok=True)
@@ -39,9 +131,7 @@ def require_writable_caches() -> None:
 
 
 def _extensions_folder() -> str:
-    from torch.utils.cpp_extension import get_default_build_root  # slow, so only when needed
-
-    return os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root()
+    return os.environ.get("TORCH_EXTENSIONS_DIR") or torchs_builder().get_default_build_root()
 
 
 @contextmanager

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 
 from .._span import Span
+from .current import is_visible
 
 
 class Place(enum.Enum):
@@ -19,21 +18,6 @@ class Place(enum.Enum):
 
 # Views share a storage, and torch keeps a storage's Python object for as long as its memory.
 _ATTRIBUTE = "_emulated_place"
-_depth = 0
-
-
-@contextmanager
-def telling_apart() -> Iterator[None]:
-    global _depth
-    _depth += 1
-    try:
-        yield
-    finally:
-        _depth -= 1
-
-
-def tells_apart() -> bool:
-    return _depth > 0
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
@@ -53,4 +37,4 @@ def put(tensor: torch.Tensor, place: Place) -> torch.Tensor:
 
 def reachable(span: Span) -> bool:
     """Whether a kernel can address this memory."""
-    return not tells_apart() or getattr(span.storage(), _ATTRIBUTE, Place.HOST) is not Place.HOST
+    return not is_visible() or getattr(span.storage(), _ATTRIBUTE, Place.HOST) is not Place.HOST

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from unittest import mock
 
 import torch
 
 from .._span import Span
+from .current import process_wide
 
 _data_ptr = torch.Tensor.data_ptr
 _PRUNE_EVERY = 256
@@ -31,7 +31,8 @@ def note(tensor: torch.Tensor) -> None:
     _known[span.start, span.end] = span
 
 
-def noting_views() -> AbstractContextManager[object]:
+@process_wide
+def noting_views() -> Iterator[None]:
     """Notes each tensor whose address Python takes, which spares `search` its walk."""
 
     def data_ptr(tensor: torch.Tensor) -> int:
@@ -39,7 +40,8 @@ def noting_views() -> AbstractContextManager[object]:
         note(tensor)
         return address
 
-    return mock.patch.object(torch.Tensor, "data_ptr", data_ptr)
+    with mock.patch.object(torch.Tensor, "data_ptr", data_ptr):
+        yield
 
 
 def find(address: int) -> Span | None:

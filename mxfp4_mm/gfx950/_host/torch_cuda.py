@@ -271,7 +271,7 @@ _NATIVE = {
 _MEMORY = {name: it for name, it in _REPLACEMENTS.items() if hasattr(torch.cuda.memory, name)}
 
 
-@contextmanager
+@current.process_wide
 def available() -> Iterator[None]:
     with (
         mock.patch.multiple(torch.cuda, **_REPLACEMENTS),

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -20,7 +19,7 @@ from .._hardware import (
     SIMDS_PER_CU,
     VECTOR_REGISTERS,
 )
-from . import queues
+from . import current, queues
 
 ALLOCATORS = (
     *(torch.empty, torch.empty_like, torch.empty_strided),
@@ -78,19 +77,16 @@ def _on_cpu(device: Any) -> Any:
     return "cpu" if names_gpu else device
 
 
+@current.process_wide
+def _answering() -> Iterator[None]:
+    answers: dict[str, Any] = {"synchronize": lambda device=None: queues.synchronize()}
+    if not current.has_real_gpu():  # or else torch itself relies on the true answers
+        answers |= {"current_device": lambda: 0, "get_device_properties": lambda *_: PROPERTIES}
+    with current.replacing(torch.cuda, **answers):
+        yield
+
+
 @contextmanager
 def cpu_as_gpu() -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(_CpuAsGpu())
-        stack.enter_context(
-            mock.patch.object(torch.cuda, "synchronize", lambda device=None: queues.synchronize())
-        )
-        if not torch.cuda.is_available():  # or else torch itself relies on the true answers
-            stack.enter_context(
-                mock.patch.multiple(
-                    torch.cuda,
-                    current_device=lambda: 0,
-                    get_device_properties=lambda *_: PROPERTIES,
-                )
-            )
+    with _answering(), _CpuAsGpu():
         yield

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import struct
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -30,7 +30,6 @@ from .hip.kernels import kernel_of, triton_function
 from .launch import launch
 from .pointers import search
 
-_has_real_gpu = cache(torch.cuda.is_available)
 _FLOATS = {"fp16": "<e", "fp32": "<f", "f32": "<f", "fp64": "<d"}
 
 
@@ -172,11 +171,11 @@ class _Driver(DriverBase):
         return GPUTarget("hip", "gfx950", _hardware.LANES)
 
     def get_active_torch_device(self) -> torch.device:
-        return torch.device("cuda:0" if placement.tells_apart() else "cpu")
+        return torch.device("cuda:0" if current.is_visible() else "cpu")
 
     def get_current_device(self) -> int:
         """Triton keeps compiled kernels by this, and ours must stay apart from a real GPU's."""
-        return -1 if _has_real_gpu() else 0
+        return -1 if current.has_real_gpu() else 0
 
     def get_current_stream(self, device: int) -> int:
         return queues.selected.stream
@@ -217,13 +216,22 @@ def _options(backend: Any, options: dict[str, Any]) -> Any:
     return _real_options(backend, {**options, "extern_libs": libraries})
 
 
-@contextmanager
+# Programs keep what they have tuned by the driver, so each block has its own.
+_drivers: weakref.WeakKeyDictionary[current.Block, _Driver] = weakref.WeakKeyDictionary()
+
+
+def _active_driver(config: Any) -> Any:
+    block = current.block()
+    return _drivers.setdefault(block, _Driver()) if block else vars(config)["_active"]
+
+
+@current.process_wide
 def driver() -> Iterator[None]:
-    # Reading `driver.active`, to restore it afterwards, would raise on a machine with no GPU.
+    active = property(_active_driver, lambda config, real: vars(config).update(_active=real))
     with (
-        mock.patch.object(triton.runtime.driver, "_active", _Driver()),
-        mock.patch.multiple(triton.testing, do_bench=_benchmark, do_bench_cudagraph=_benchmark),
-        mock.patch.object(triton.JITFunction, "_do_compile", _compile),
-        mock.patch.object(HIPBackend, "parse_options", _options),
+        mock.patch.object(type(triton.runtime.driver), "_active", active, create=True),
+        current.replacing(triton.testing, do_bench=_benchmark, do_bench_cudagraph=_benchmark),
+        current.replacing(triton.JITFunction, _do_compile=_compile),
+        current.replacing(HIPBackend, parse_options=_options),
     ):
         yield

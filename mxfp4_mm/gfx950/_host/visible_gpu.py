@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
 import torch
 
-from . import placement, torch_cuda
+from . import current, torch_cuda
 from .cuda_tensors import CudaTensors
 from .hip import commands, extensions
 
@@ -25,29 +25,46 @@ def visible_gpu(*, on_eager: Callable[[], object] = lambda: None) -> Iterator[No
     graphs, and `hipcc` and `libamdhip64.so` are there. `torch.compile` compiles nothing:
     `on_eager` is called whenever a function that was given to it runs.
     """
+    block = current.block()
+    if block is None:
+        raise RuntimeError("visible_gpu() works only inside emulate()")
     with (
-        placement.telling_apart(),
+        mock.patch.multiple(block, visible=True, on_eager=on_eager),
         CudaTensors(),
         torch_cuda.available(),
         commands.installed(),
         extensions.as_on_rocm(),
-        mock.patch.object(threading.Thread, "start", _start),
-        mock.patch.object(torch, "compile", _eager_compiler(on_eager)),
-        mock.patch.multiple(torch.jit, script=_unscripted, trace=_unscripted),
+        _nothing_compiled(),
     ):
         yield
 
 
-def _start(thread: threading.Thread) -> None:
-    """torch's modes belong to a thread, and a GPU to the whole process."""
-    run = thread.run
+@current.process_wide
+def threads_inherit() -> Iterator[None]:
+    """A thread uses the chip of the thread that started it, and gets torch's modes from it."""
 
-    def run_with_gpu() -> None:
-        with CudaTensors():
-            run()
+    def start(thread: threading.Thread) -> None:
+        run, block, visible = thread.run, current.thread.block, current.is_visible()
 
-    thread.run = run_with_gpu  # type: ignore[method-assign]
-    _real_start(thread)
+        def run_on_the_chip() -> None:
+            current.thread.block = block
+            with CudaTensors() if visible else nullcontext():
+                run()
+
+        thread.run = run_on_the_chip  # type: ignore[method-assign]
+        _real_start(thread)
+
+    with mock.patch.object(threading.Thread, "start", start):
+        yield
+
+
+@current.process_wide
+def _nothing_compiled() -> Iterator[None]:
+    with (
+        mock.patch.object(torch, "compile", _uncompiled),
+        mock.patch.multiple(torch.jit, script=_unscripted, trace=_unscripted),
+    ):
+        yield
 
 
 def _unscripted(model: Any, *_: Any, **__: Any) -> Any:
@@ -55,15 +72,13 @@ def _unscripted(model: Any, *_: Any, **__: Any) -> Any:
     return model
 
 
-def _eager_compiler(on_eager: Callable[[], object]) -> Callable[..., Any]:
-    def compile_(model: Callable[..., Any] | None = None, **_: Any) -> Any:
-        if model is None:
-            return compile_
+def _uncompiled(model: Callable[..., Any] | None = None, **_: Any) -> Any:
+    if model is None:
+        return _uncompiled
 
-        def run(*args: Any, **kwargs: Any) -> Any:
-            on_eager()
-            return model(*args, **kwargs)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if block := current.block():
+            block.on_eager()
+        return model(*args, **kwargs)
 
-        return run
-
-    return compile_
+    return run

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..._fault import BuildFailure
-from .. import current, placement, pointers
+from .. import current, pointers
 
 # `PYFUNCTYPE` keeps the GIL, and raises the exception that the function has set.
 _Thunk = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object)
@@ -126,7 +126,7 @@ def lack(what: str) -> None:
 
 def is_cuda(tensor: torch.Tensor) -> bool:
     """Outside `visible_gpu()` every tensor is one that a kernel can use."""
-    return tensor.is_cuda or not placement.tells_apart()
+    return tensor.is_cuda or not current.is_visible()
 
 
 def address(tensor: torch.Tensor) -> int:

@@ -10,7 +10,6 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -69,7 +68,7 @@ def _instead(tool: _Tool, words: Sequence[str], folder: Path) -> list[str]:
         return ["sh", "-c", 'printf %s "$0" >&2; exit 1', str(error)[:100_000]]
 
 
-@contextmanager
+@current.process_wide
 def installed() -> Iterator[None]:
     real_start, real_open = subprocess.Popen.__init__, ctypes.CDLL.__init__
     real_system, real_which, real_find = os.system, shutil.which, ctypes.util.find_library

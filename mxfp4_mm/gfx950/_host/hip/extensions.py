@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import inspect
-import logging
 import os
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from .. import caches, current, placement
-from . import abi, bindings, build, limits, runtime
+from .. import caches, current
+from . import bindings, build, limits, runtime
 from .sources import DEVICE_SUFFIXES, ROCM, Flags, needs_runtime_header
 
 _ROCM_DEFINES = ("-DUSE_ROCM=1", "-DHIPBLAS_V2")
@@ -46,14 +44,14 @@ def _build(options: dict[str, Any], files: list[Path]) -> Any:
 
 def _targets(flags: Flags, host_flags: Flags) -> tuple[str, ...]:
     """torch adds the chips of its variable, or else this one, to those that the flags name."""
-    if not placement.tells_apart():  # the variable is then meant for the machine's real GPU
+    if not current.is_visible():  # the variable is then meant for the machine's real GPU
         return ()
     named = os.environ.get("PYTORCH_ROCM_ARCH", "").replace(";", " ").split()
     return tuple(dict.fromkeys([*(host_flags.targets or named or ["gfx950"]), *flags.targets]))
 
 
 def _is_for_the_gpu(files: list[Path]) -> bool:
-    return placement.tells_apart() or any(
+    return current.is_visible() or any(
         file.suffix in DEVICE_SUFFIXES or b"<hip/" in file.read_bytes() for file in files
     )
 
@@ -63,32 +61,24 @@ def _raise_deferred(result: Any, *_: Any) -> Any:
     return result
 
 
-def _torchs_builder() -> Any:
-    # Slow to import, and a GPU build of torch then warns that it has no GPU, which we know.
-    with mock.patch.object(logging.getLogger("torch.utils.cpp_extension"), "disabled", True):
-        from torch.utils import cpp_extension
-    return cpp_extension
-
-
-@contextmanager
+@current.process_wide
 def as_on_rocm() -> Iterator[None]:
     """What programs, and `torch.cuda._compile_kernel`, ask in order to find the toolkit."""
     facts: dict[str, Any] = {"ROCM_HOME": ROCM, "HIP_HOME": f"{ROCM}/hip", "IS_HIP_EXTENSION": True}
     with (
-        mock.patch.multiple(_torchs_builder(), **facts),
+        mock.patch.multiple(caches.torchs_builder(), **facts),
         mock.patch.dict(os.environ, ROCM_PATH=ROCM),
     ):
         os.environ.pop("PYTORCH_ROCM_ARCH", None)  # it was meant for this machine's real GPU
         yield
 
 
-@contextmanager
+@current.process_wide
 def builder() -> Iterator[None]:
-    cpp_extension = _torchs_builder()
-    abi.last.error = abi.Status.SUCCESS  # an error left unread belongs to the previous chip
+    cpp_extension = caches.torchs_builder()
 
     # `load` and `load_inline` both end in this function, however their caller imported them.
-    real_build, real_folder = cpp_extension._jit_compile, cpp_extension._get_build_directory
+    real_build = cpp_extension._jit_compile
     real_lookup, signature = ctypes.CDLL.__getitem__, inspect.signature(real_build)
 
     def build_extension(*args: Any, **kwargs: Any) -> Any:
@@ -96,16 +86,12 @@ def builder() -> Iterator[None]:
         files = [Path(file) for file in options["sources"]]
         return _build(options, files) if _is_for_the_gpu(files) else real_build(*args, **kwargs)
 
-    def build_folder(*args: Any, **kwargs: Any) -> str:
-        with caches.writing_extensions():
-            return real_folder(*args, **kwargs)
-
     def lookup(library: ctypes.CDLL, name: str) -> Any:
         """A fault is on the chip's record at once. This raises it too, as the call returns."""
         try:
             function = real_lookup(library, name)
         except AttributeError:
-            if library._name is None and name.startswith("hip") and placement.tells_apart():
+            if library._name is None and name.startswith("hip") and current.is_visible():
                 # On the runner torch has loaded the runtime for the whole process.
                 return lookup(runtime.load(runtime.path()), name)
             if runtime.is_the_runtime(library) and name.startswith("hip"):
@@ -115,11 +101,8 @@ def builder() -> Iterator[None]:
             function.errcheck = _raise_deferred
         return function
 
-    build_extension.__signature__ = signature  # type: ignore[attr-defined]  # for nested blocks
     with (
-        mock.patch.multiple(
-            cpp_extension, _jit_compile=build_extension, _get_build_directory=build_folder
-        ),
+        mock.patch.object(cpp_extension, "_jit_compile", build_extension),
         mock.patch.object(ctypes.CDLL, "__getitem__", lookup),
     ):
         yield
