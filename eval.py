@@ -5,12 +5,15 @@ import os
 import signal
 import sys
 
-if __name__ == "__main__":
+
+def run() -> int:
     # Importing torch takes seconds, and an interrupt there would end in a traceback or a crash.
     usual = signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
+    from mxfp4_mm._evaluator import cli
 
-from mxfp4_mm._evaluator.cli import main
+    signal.signal(signal.SIGINT, usual)
+    return cli.main()
+
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, usual)
-    sys.exit(main())
+    sys.exit(run())

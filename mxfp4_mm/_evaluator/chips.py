@@ -6,10 +6,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import torch
 from torch.torch_version import TorchVersion
 
+from mxfp4_mm._evaluator import machine
 from mxfp4_mm._evaluator.timing import FLUSH_BYTES
 
 # What each maker's kernel driver puts in /dev, and the build of torch that can use it.
@@ -41,7 +41,7 @@ def choose(kind: ChipKind) -> Chip:
 
     reason = f", as {_why_no_gpu()}" if kind is ChipKind.BEST else ""
     description = f"MI355X (gfx950) emulated on the CPU{reason}; {software}; HIP: {hip_compiler()}"
-    return Chip(description, True, psutil.virtual_memory().available)
+    return Chip(description, True, machine.free_bytes())
 
 
 def gpu_arch() -> str | None:
@@ -60,7 +60,7 @@ def _why_no_gpu() -> str:
         if os.path.exists(path):
             return (
                 f"this torch cannot see the machine's {maker} GPU, which needs a {platform} build "
-                "of torch that suits its driver (see docs/installing.md)"
+                "of torch that suits its driver (see docs/library.md)"
             )
     return "there is no gfx950 or sm90 GPU"
 

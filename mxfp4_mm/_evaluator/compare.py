@@ -66,7 +66,7 @@ def compare(cases: Sequence[Case], a: Worker, b: Worker) -> list[tuple[Outcome, 
 def _prepare(worker: Worker, case: Case) -> Outcome:
     outcome = Outcome(plan=worker.run(Session.prepare, case))
     if worker.chip.emulated:
-        outcome.emulated = worker.run(Session.call_again, True)
+        outcome.emulated = worker.run(Session.call_again, estimate=True)
     return outcome
 
 

@@ -67,7 +67,7 @@ def _run(
         outcome.emulated = worker.run(Session.call_again)
         outcome.forced = _force_variants(worker, settings.max_configurations, progress)
     elif worker.chip.emulated:
-        outcome.emulated = worker.run(Session.call_again, True, ranked)
+        outcome.emulated = worker.run(Session.call_again, estimate=True, ranked=ranked)
         if mode == "profile":
             timeline = settings.timelines.absolute() / f"timeline-{case.file_stem}.json"
             explained = worker.run(Session.profile_estimate, timeline, settings.every_instruction)

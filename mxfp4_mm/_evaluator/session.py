@@ -101,8 +101,13 @@ class Session:
         return len({launch.assembly for launch in self._emulator.launches})
 
     def call_again(self, estimate: bool = False, ranked: bool = False) -> Emulated | None:
-        """Check a call on another input. It is free of the first one's tuning, so it is counted."""
-        self._trials.append(self._next_trial())
+        """Check a second call. It is free of the first one's tuning, so it is the one counted.
+
+        As in the official modes, only a benchmark gives it the same input.
+        """
+        same_input = estimate and not ranked
+        if not same_input:
+            self._trials.append(self._next_trial())
         if self._emulator:
             self._emulator.launches.clear()
         output = self._call(self._entry.custom_kernel, self._trials[-1])
@@ -110,7 +115,8 @@ class Session:
         try:
             self._trials[-1].check(output, self._options.save_to)
         except WrongOutput as wrong:
-            raise WrongOutput(f"on a second call, with another input: {wrong}") from None
+            which = "the same" if same_input else "another"
+            raise WrongOutput(f"on a second call, with {which} input: {wrong}") from None
         return emulated
 
     def list_variants(self) -> tuple[list[str], list[str]]:

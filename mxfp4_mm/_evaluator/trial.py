@@ -1,6 +1,5 @@
 """One input of a case, and the judgement of what an entry makes of it."""
 
-import functools
 from pathlib import Path
 
 import torch
@@ -32,22 +31,25 @@ class Trial:
             self.data = _widened(*self.data[:2])
         a, b, b_q, b_shuffle, b_scale_sh = (tensor.clone() for tensor in self.data)
         self._copy = a, b, b_q, b_shuffle, b_scale_sh
-
-    @functools.cached_property
-    def _expected(self) -> Tensor:
-        return reference.ref_kernel(self._copy)
+        self._accepted: Tensor | None = None
 
     def check(self, output: object, save_to: Path | None = None) -> None:
         _require_untouched_reference()
-        if why := mismatch(output, self._expected, reference.RTOL, reference.ATOL):
-            raise WrongOutput(why + (self._save(output, save_to) if save_to else ""))
+        # The reference is slow, and an entry's plans mostly give equal outputs.
+        if self._accepted is None or mismatch(output, self._accepted, rtol=0, atol=0):
+            right, why = reference.check_implementation(self._copy, output)
+            if not right:
+                raise WrongOutput(why + (self._save(output, save_to) if save_to else ""))
+            assert isinstance(output, Tensor)
+            self._accepted = output.detach().clone()
         for name, now, before in zip(INPUT_NAMES, self.data, self._copy, strict=True):
             if now.stride() != before.stride() or not torch.equal(_bytes(now), _bytes(before)):
                 raise WrongOutput(f"the entry changed its input {name}")
 
     def _save(self, output: object, folder: Path) -> str:
-        tensors = dict(zip(INPUT_NAMES, self._copy, strict=True)) | {"expected": self._expected}
-        if isinstance(output, Tensor) and type(output) is type(self._expected):
+        tensors = dict(zip(INPUT_NAMES, self._copy, strict=True))
+        tensors["expected"] = reference.ref_kernel(self._copy)
+        if type(output) is Tensor:
             tensors["output"] = output.detach()
         path = folder / f"wrong-{self.case.file_stem}.pt"
         torch.save({name: tensor.cpu() for name, tensor in tensors.items()}, path)

@@ -9,14 +9,17 @@ import subprocess
 import sys
 import sysconfig
 import threading
+import time
 import traceback
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import IO, Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from mxfp4_mm._evaluator import reaper, terminal
+from mxfp4_mm._evaluator import machine, reaper, terminal
 from mxfp4_mm._evaluator.chips import Chip
 from mxfp4_mm._evaluator.outcome import Remarks, Status
 from mxfp4_mm._evaluator.session import Options, Session
@@ -27,6 +30,7 @@ R = TypeVar("R")
 
 _START_SECONDS = 120
 _GRACE_SECONDS = 0.5  # for the child to say that the emulator is what is slow
+_POLL_SECONDS = 0.1
 _OUR_MODULE = re.compile(r"^mxfp4_mm\.(\w+\.)+")  # before the name of an exception
 _CHILD = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve()"
 
@@ -72,7 +76,9 @@ class Worker:
     def __exit__(self, *_: object) -> None:
         self._stop()
 
-    def run(self, job: Callable[Concatenate[Session, P], R], *args: P.args, **_: P.kwargs) -> R:
+    def run(
+        self, job: Callable[Concatenate[Session, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
         if self._import_failure:
             raise self._import_failure
         if not self._child:
@@ -84,7 +90,7 @@ class Worker:
                 self._import_failure = EntryFailure(f"on import: {failure}", failure.status)
                 raise self._import_failure from None
             self._imported = True
-        return self._request(self.timeout, job, *args)
+        return self._request(self.timeout, partial(job, **kwargs), *args)
 
     def _start(self) -> Chip:
         self._child, self._imported = _Child(), False
@@ -133,23 +139,37 @@ class _Child:
             stdin=subprocess.PIPE,
             start_new_session=True,  # so that Ctrl-C spares it
         )
-        self._relay = threading.Thread(target=_relay, args=[self._process.stdout], daemon=True)
+        self._last_lines: deque[str] = deque(maxlen=50)
+        self._relay = threading.Thread(target=self._relay_output, daemon=True)
         self._relay.start()
 
     def request(self, timeout: float, job: Callable[..., object], args: tuple) -> _Answer:
-        try:
+        deadline = time.monotonic() + timeout + _GRACE_SECONDS
+        kills, cramped = machine.kills_for_memory(), False
+        self._last_lines.clear()
+        with contextlib.suppress(EOFError, ConnectionError):
             self._connection.send((timeout, job, args))
-            if self._connection.poll(timeout + _GRACE_SECONDS):
-                return self._connection.recv()
-            self._process.terminate()  # makes it print where it stood
-            self._exit_status()
-            cause = f"no result after {timeout:g} s; --timeout allows more"
-        except (EOFError, ConnectionError):
-            cause = _describe_exit(self._exit_status())
-        return _Answer(status=Status.FAIL, cause=cause)
+            # A process that the entry forked may hold the connection open after the entry's end.
+            while self._process.poll() is None:
+                cramped = machine.is_near_its_cap(self._process.pid) or cramped
+                if self._connection.poll(_POLL_SECONDS):
+                    return self._connection.recv()
+                if time.monotonic() > deadline:
+                    self._process.terminate()  # makes it print where it stood
+                    self._exit_status()
+                    cause = f"no result after {timeout:g} s; --timeout allows more"
+                    return _failed(cause, "memory" if cramped else None)
+        status = self._exit_status()
+        self.kill()  # so that all its output has been read
+        if cramped or (status == -signal.SIGKILL and machine.kills_for_memory() > kills):
+            return _failed(_describe_exit(status), "memory")
+        if status in (-signal.SIGXCPU, -signal.SIGXFSZ):
+            return _failed(_describe_exit(status), "a limit of ulimit")
+        return _failed(_describe_exit(status), machine.refusal("".join(self._last_lines)))
 
     def kill(self) -> None:
-        self._reaper.communicate()
+        if self._reaper.returncode is None:
+            self._reaper.communicate()
         self._process.kill()  # in case the entry has killed the reaper
         self._relay.join(timeout=2)
         self._connection.close()
@@ -160,18 +180,26 @@ class _Child:
             self._process.wait(timeout=5)
         return self._process.returncode
 
+    def _relay_output(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as output:
+            while line := output.readline(10_000):
+                self._last_lines.append(line)
+                terminal.warn("| " + line.rstrip("\n"))
+
+
+def _failed(cause: str, shortage: str | None, remarks: Remarks | None = None) -> _Answer:
+    if not shortage:
+        return _Answer(None, Status.FAIL, cause, remarks)
+    advice = f"this machine ran short ({shortage}): lift its cap, or try a smaller case"
+    return _Answer(None, Status.NOT_EMULATED, f"{cause}\n{advice}", remarks)
+
 
 def _childs_environment() -> dict[str, str]:
     """Ours without the service's secrets, and with our ninja, which `load_inline` seeks on PATH."""
     variables = {k: v for k, v in os.environ.items() if not k.startswith("POPCORN_")}
     variables["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
     return variables
-
-
-def _relay(output: IO[str]) -> None:
-    with output:
-        while line := output.readline(10_000):
-            terminal.warn("| " + line.rstrip("\n"))
 
 
 def _describe_exit(status: int | None) -> str:
@@ -186,6 +214,7 @@ def serve() -> None:
     """The child's main loop: answer each request."""
     connection = Connection(int(sys.argv[1]))
     os.set_inheritable(connection.fileno(), False)
+    os.register_at_fork(after_in_child=connection.close)  # only this process may answer
     del sys.argv[1:]
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)
@@ -220,21 +249,24 @@ def _answer(session: Session, job: Callable[..., object], args: tuple) -> _Answe
         return _Answer(result, remarks=remarks, can_go_on=True)
     if isinstance(first, WrongOutput):
         return _Answer(None, Status.FAIL, str(first), remarks, can_go_on=True)
-    status = Status.NOT_EMULATED if session.is_our_limit(first) else Status.FAIL
-    cause = terminal.shortened(_describe_exception(first, session.entry_path))
+    described = _describe_exception(first)
+    # The entry's own lines, which lead to the exception.
+    frames = traceback.extract_tb(first.__traceback__)
+    lines = traceback.format_list([it for it in frames if it.filename == str(session.entry_path)])
+    cause = terminal.shortened("".join([described, *lines]).rstrip())
     if raised is None:
         cause += "\nthe entry caught this and went on, which would hide it"
-    return _Answer(None, status, cause, remarks)
+    if session.is_our_limit(first):
+        return _Answer(None, Status.NOT_EMULATED, cause, remarks)
+    shortage = "memory" if isinstance(first, MemoryError) else machine.refusal(described)
+    return _failed(cause, shortage, remarks)
 
 
-def _describe_exception(error: BaseException, entry: Path | None) -> str:
-    """The exception and its causes, then the entry's own lines that led to it."""
+def _describe_exception(error: BaseException) -> str:
+    """The exception and its causes."""
     lines = traceback.format_exception_only(error)
     cause = error
     while cause.__cause__ and len(lines) < 10:
         cause = cause.__cause__
         lines += ["caused by ", *traceback.format_exception_only(cause)]
-    lines = [_OUR_MODULE.sub("", line) for line in lines]
-    frames = traceback.extract_tb(error.__traceback__)
-    lines += traceback.format_list([frame for frame in frames if frame.filename == str(entry)])
-    return "".join(lines).rstrip()
+    return "".join(_OUR_MODULE.sub("", line) for line in lines)

@@ -27,7 +27,7 @@ class Scripted:
     def __init__(self, *calls):
         self._calls = iter(calls)
 
-    def run(self, job, *_):
+    def run(self, job, *_, **__):
         return next(self._calls) if job is Session.call_again else ""
 
 
