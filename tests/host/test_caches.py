@@ -76,7 +76,7 @@ def test_torchs_own_build_folder_is_emptied_only_after_damage(cache, damage):
 
     with checked_caches():
         (library := folder() / "built.so").write_bytes(bytes(100))
-        with pytest.raises(OSError, match="built.so"):
+        with pytest.raises(OSError, match="Could not load"):
             cpp_extension._import_module_from_library("built", str(library.parent), False)
     with checked_caches():
         assert (folder() / "built.so").exists()
