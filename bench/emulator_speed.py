@@ -10,10 +10,12 @@ import submission
 import task
 from mxfp4_mm.gfx950 import Chip, emulate
 
+from ._ordinary_kernels import product, softmax
+
 S5 = task.BENCHMARKS[4]
 
 
-def time_plan(chip: Chip, call: Callable[[], object]) -> tuple[int, float]:
+def time_call(chip: Chip, call: Callable[[], object]) -> tuple[int, float]:
     """The wave-instructions of one call, and the least CPU time of three once it is built."""
     call()
     times = []
@@ -42,10 +44,16 @@ def peak_state_bytes(rows: int) -> tuple[int, int]:
 def main() -> None:
     with emulate() as chip:
         a, _, _, weights, scales = reference.generate_input(**S5, device="cpu")
-        print(f"S5 {'wave-instructions':>79} {'CPU seconds':>11} {'a second':>11}")
+        calls: dict[str, Callable[[], object]] = {
+            "fp16 product, 2,048 cubed": product(2048),
+            "softmax, 4,096 squared": softmax(4096),
+        }
         for plan in submission.candidates("gfx950", S5["m"], S5["n"], S5["k"]):
-            count, seconds = time_plan(chip, partial(submission.run, plan, a, weights, scales))
-            print(f"{plan!s:<70} {count:>11,} {seconds:>11.2f} {count / seconds:>11,.0f}")
+            calls[f"S5, {plan}"] = partial(submission.run, plan, a, weights, scales)
+        print(f"{'wave-instructions':>86} {'CPU seconds':>11} {'a second':>11}")
+        for name, call in calls.items():
+            count, seconds = time_call(chip, call)
+            print(f"{name:<74} {count:>11,} {seconds:>11.2f} {count / seconds:>11,.0f}")
         print()
         for rows in (2 * S5["m"], 20 * S5["m"]):
             peak, result = peak_state_bytes(rows)

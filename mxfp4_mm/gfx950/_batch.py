@@ -8,6 +8,7 @@ import numpy as np
 
 from ._fault import Violation
 from ._instruction import Instruction
+from ._machine.clock import CYCLES_PER_INSTRUCTION
 from ._machine.events import Observer
 from ._machine.selection import Array
 from ._machine.steps import Block, Step
@@ -67,6 +68,7 @@ class Batch:
     def _execute(self, block: Block) -> Array:
         waves = self._waves
         self._observer.enter_block(waves, block)
+        waves.clock.cycles += CYCLES_PER_INSTRUCTION * len(block.steps)
         step: Step
         try:
             for step in block.steps:

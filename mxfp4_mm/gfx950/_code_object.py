@@ -35,7 +35,12 @@ _BRANCH = re.compile(r"(s_c?branch\w*) (-?\d+)")
 _DESCRIPTOR = {
     "accum_offset": (352, 6),
     "next_free_vgpr": (384, 6),
+    "float_round_mode_32": (396, 2),
+    "float_round_mode_16_64": (398, 2),
     "float_denorm_mode_32": (400, 2),
+    "float_denorm_mode_16_64": (402, 2),
+    "dx10_clamp": (405, 1),
+    "ieee_mode": (407, 1),
     "fp16_overflow": (410, 1),
     "user_sgpr_count": (417, 5),
     "system_sgpr_workgroup_id_x": (423, 1),

@@ -13,6 +13,7 @@ from ._batch import Batch
 from ._dispatch import Dispatch
 from ._fault import KernelFault, NotEmulated, Severity, Violation
 from ._launch import Launch
+from ._machine.clock import Clock
 from ._machine.events import Observer
 from ._machine.local_memory import Lds, Scratch
 from ._machine.memory import AddressSpace, GlobalMemory
@@ -42,6 +43,7 @@ class Settings:
     keep_going: bool
     warn: Callable[[KernelFault], None]
     slots: TensorSlots = field(default_factory=TensorSlots)
+    clock: Clock = field(default_factory=Clock)
 
 
 class Execution:
@@ -120,7 +122,9 @@ class Execution:
             Lds(len(workgroups), each, dispatch.lds_bytes, observer, self._report),
             Scratch(count, kernel.scratch_bytes, observer),
             observer,
+            self._settings.clock,
         )
+        waves.clock.begin_batch()
         self._batch, self._waves = workgroups, waves
         set_registers(waves, dispatch, self._arguments, workgroups.repeat(each))
         observer.begin_batch(workgroups, each)

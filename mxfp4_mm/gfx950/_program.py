@@ -18,6 +18,7 @@ class Program:
         self._indices = {address: index for index, address in enumerate(self._addresses[:-1])}
         self._targets = {self._target(instruction) for instruction in self.instructions}
         self._blocks: dict[int, Block] = {}
+        self._in_loop: dict[int, bool] = {}
         self.may_spin = any(map(_may_wait, self.instructions))
         """Whether a workgroup might wait for another one."""
 
@@ -30,6 +31,18 @@ class Program:
         return self._indices.get(address)
 
     def in_loop(self, start: int) -> bool:
+        last = len(self.instructions) - 1
+        while (
+            start < last
+            and start + 1 not in self._targets
+            and self.successors(start) == [start + 1]
+        ):
+            start += 1  # straight code has one answer
+        if start not in self._in_loop:
+            self._in_loop[start] = self._reaches_itself(start)
+        return self._in_loop[start]
+
+    def _reaches_itself(self, start: int) -> bool:
         reached, frontier = set(), self.successors(start)
         while frontier and start not in reached:
             index = frontier.pop()
@@ -59,7 +72,9 @@ class Program:
                 indexed = instruction.operands[1]
             elif instruction.opcode == "s_set_gpr_idx_off":
                 indexed = ""
-            if step.unit is Unit.CONTROL or step.writes >> EXEC & 3 or index + 1 in self._targets:
+            # The clock advances by a block at a time.
+            is_last = step.unit is Unit.CONTROL or step.writes >> EXEC & 3 or step.reads_clock
+            if is_last or index + 1 in self._targets:
                 target = self._target(instruction)
                 if indexed:
                     violation = unsupported("register indexing that outlasts a block")

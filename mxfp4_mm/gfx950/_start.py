@@ -9,17 +9,18 @@ import numpy as np
 
 from ._addresses import ARGUMENTS, PACKET, slot_address
 from ._dispatch import Dispatch
-from ._hardware import DIES, LANES
+from ._hardware import COMPUTE_UNITS, DIES, LANES, SIMDS_PER_CU, WAVES_PER_SIMD
 from ._kernel import Kernel
 from ._machine.memory import AddressSpace
 from ._machine.regions import Bytes, Region
 from ._machine.selection import LANE, Array
-from ._machine.steps import DENORMALS, DIE, EXEC, SATURATE, SCC
+from ._machine.steps import DENORMALS, DIE, EXEC, HW_ID, SATURATE, SCC
 from ._machine.waves import Waves, mask_of
 from ._span import Span
 
 # The SGPRs that a kernel's descriptor can ask for, in order, and the slots that they point to.
 _USER_SGPRS = (("dispatch_ptr", PACKET), ("queue_ptr", 0), ("kernarg_segment_ptr", ARGUMENTS))
+_ENGINES_PER_DIE = 4
 _PADDING = 64  # compilers widen the last load of the arguments
 
 
@@ -78,5 +79,15 @@ def set_registers(waves: Waves, dispatch: Dispatch, segment: bytes, workgroup_of
     waves.scalar[EXEC : EXEC + 2] = mask_of(thread < math.prod(dispatch.block))
     waves.scalar[SCC] = 1
     waves.scalar[SATURATE] = descriptor["fp16_overflow"]
-    waves.scalar[DENORMALS] = descriptor["float_denorm_mode_32"] == 3
+    waves.scalar[DENORMALS] = descriptor["float_denorm_mode_32"]
     waves.scalar[DIE] = workgroup_of[:, None] % DIES
+    waves.scalar[HW_ID] = _hardware_id(dispatch, workgroup_of, waves.indices)[:, None]
+
+
+def _hardware_id(dispatch: Dispatch, workgroups: Array, waves: Array) -> Array:
+    """Workgroups go round the dies, a die's engines and an engine's CUs, and waves round SIMDs."""
+    each = dispatch.waves_per_workgroup
+    turn = workgroups // COMPUTE_UNITS
+    cu, engine = np.divmod(workgroups % COMPUTE_UNITS // DIES, _ENGINES_PER_DIE)
+    slot, simd = np.divmod(turn * each + waves % each, SIMDS_PER_CU)
+    return slot % WAVES_PER_SIMD | simd << 4 | cu << 8 | engine << 13 | turn % 16 << 16

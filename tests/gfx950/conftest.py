@@ -107,3 +107,30 @@ def build(chip, tmp_path):
 @pytest.fixture
 def snippets(chip, tmp_path):
     return partial(Snippets, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def minifloats():
+    """Each narrow format's values, by code: torch's, or as OCP's specification lists them."""
+    sizes = {
+        "fp4": [0, 0.5, 1, 1.5, 2, 3, 4, 6],
+        "fp6": [n / 8 for n in (*range(16), *range(16, 32, 2), *range(32, 64, 4))],
+        "bf6": [n / 16 for n in range(4)] + [n * 2.0**e for e in range(-4, 3) for n in range(4, 8)],
+    }
+    tables = {name: torch.tensor(it + [-float(x) for x in it]) for name, it in sizes.items()}
+    for name, dtype in (("fp8", torch.float8_e4m3fn), ("bf8", torch.float8_e5m2)):
+        tables[name] = torch.arange(2**8).byte().view(dtype)
+    for name, dtype in (("f16", torch.float16), ("bf16", torch.bfloat16)):
+        tables[name] = torch.arange(2**16).short().view(dtype)
+    return {name: table.double() for name, table in tables.items()}
+
+
+@pytest.fixture
+def pack():
+    def pack(codes, width):
+        """Each row's codes in int32 words, from the lowest bit up."""
+        bits = (codes[..., None] >> torch.arange(width) & 1).flatten(1)
+        bits = torch.nn.functional.pad(bits, (0, -bits.shape[1] % 32))
+        return (bits.view(len(codes), -1, 32) << torch.arange(32)).sum(2).int()
+
+    return pack

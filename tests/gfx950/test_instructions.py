@@ -124,3 +124,22 @@ def test_the_assembler_knows_every_opcode_in_the_table():
         r"error: (?:invalid instruction|instruction not supported).*\n(\S+)", errors
     )
     assert unknown == ["v_no_such_thing"]
+
+
+def test_the_compilers_own_code_for_builtins_runs_with_no_finding(chip, build):
+    extension, out = build("builtins"), torch.empty(64, dtype=torch.int32)
+    wanted = {
+        "fp6_round_trip_and_product": 2 * 128 * 2,
+        "stochastic_bytes": 0x3C3022,
+        "sparse_products": 32 + 16,
+        "double_products": 4 * 4 - 4 + 1,
+        "clocks": 2,
+    }
+    for kernel, value in wanted.items():
+        extension.run(kernel, out, torch.ones(64, 16))
+        assert out.tolist() == [value] * 64, kernel
+    angles, sines = 3.0 ** torch.arange(0, 640, 10, dtype=torch.float64), torch.empty(64).double()
+    extension.run("sine", sines, angles)
+    torch.testing.assert_close(sines, angles.sin(), rtol=1e-15, atol=0)
+    assert not chip.warnings
+    assert chip.estimate().microseconds > 0

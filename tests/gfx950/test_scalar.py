@@ -2,7 +2,10 @@
 
 import itertools
 
+import pytest
 import torch
+
+from mxfp4_mm.gfx950 import KernelFault
 
 SIGNED = [0, 1, -1, 5, -(2**31), 2**31 - 1]
 OPERANDS = "v_readfirstlane_b32 s40, v32; v_readfirstlane_b32 s41, v33"
@@ -65,3 +68,37 @@ def test_what_m0_and_the_masks_select(snippets):
     wanted = {f"{text}; s_nop 1; v_mov_b32 v32, s40": value for text, value in wanted.items()}
     kernels = snippets(wanted)
     assert {text: int(kernels.run(text, {})[0, 32]) for text in wanted} == wanted
+
+
+def test_the_clocks_run_forward_and_a_wait_for_them_ends(snippets):
+    show = "s_waitcnt lgkmcnt(0); v_mov_b64 v[32:33], s[40:41]; v_mov_b64 v[34:35], s[42:43]"
+    around = f"s_memtime s[40:41]; {'s_nop 0; ' * 9} s_memtime s[42:43]; {show}"
+    asleep = f"s_memrealtime s[40:41]; s_sleep 75; s_memrealtime s[42:43]; {show}"
+    waiting = (
+        "s_memtime s[40:41]; 1: s_memtime s[42:43]; s_waitcnt lgkmcnt(0);"
+        f"s_sub_u32 s44, s42, s40; s_cmp_lt_u32 s44, 24000000; s_cbranch_scc1 1b; {show}"
+    )
+    too_soon = "s_memtime s[40:41]; s_mov_b32 s42, s40"
+    kernels = snippets([around, asleep, waiting, too_soon])
+    first, second, slept, waited = (
+        kernels.run(text, {})[0, 32:36].view(torch.int64).tolist()
+        for text in (around, around, asleep, waiting)
+    )
+    assert first[0] + 10 * 4 == first[1] < second[0]
+    assert slept[1] - slept[0] in (200, 201)  # 4,800 cycles at 2,400 MHz, in ticks of 100 MHz
+    assert waited[1] - waited[0] >= 24_000_000
+    with pytest.raises(KernelFault, match="missing wait"):
+        kernels.run(too_soon)
+
+
+def test_waves_that_run_at_once_have_different_places(snippets):
+    fields = ["XCC_ID", "HW_ID, 13, 3", "HW_ID, 8, 4", "HW_ID, 4, 2", "HW_ID, 0, 4", "MODE"]
+    text = "; ".join(
+        f"s_getreg_b32 s40, hwreg(HW_REG_{field}); v_mov_b32 v{32 + n}, s40"
+        for n, field in enumerate(fields)
+    )
+    got = snippets([text]).run(text, {}, groups=512, threads=1)[:, 32:38]
+    assert got[:, 0].tolist() == [workgroup % 8 for workgroup in range(512)]
+    assert len(got[:256, :3].unique(dim=0)) == 256 and got[:256, :3].equal(got[256:, :3])
+    assert len(got[:, :5].unique(dim=0)) == 512
+    assert got[:, 5].eq(0x3F0).all()  # to nearest-even, with denormals, DX10_CLAMP and IEEE

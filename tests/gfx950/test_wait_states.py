@@ -37,10 +37,15 @@ SGEMM = {
     8: matrix("f32_16x16x4_f32", 4, 1),
     16: matrix("f32_32x32x2_f32", 16, 1),
 }
-xdl, sgemm = XDL[4], SGEMM[8]
+DGEMM = {4: matrix("f64_4x4x4_4b_f64", 2, 2), 16: matrix("f64_16x16x4_f64", 8, 2)}
+xdl, sgemm, dgemm = XDL[4], SGEMM[8], DGEMM[16]
+SPARSE = "v_smfmac_f32_16x16x32_f16 v[{}:{}], v[80:81], v[84:87], v{}".format
+FP6 = "v_mfma_f32_16x16x128_f8f6f4 v[32:35], v[80:85], v[88:93], 0 cbsz:2 blgp:3"
 
 REQUIRED = [
     (SET_MODE, SET_MODE, 2),
+    (SET_MODE, "s_getreg_b32 s40, hwreg(HW_REG_MODE)", 2),
+    (SET_MODE, "s_getreg_b32 s40, hwreg(HW_REG_HW_ID)", 0),
     (CMP, "v_mov_b32 v33, src_vccz", 5),
     (CMPX, "v_mov_b32 v33, src_execz", 5),
     (TO_SGPR, "v_readlane_b32 s41, v33, s40", 4),
@@ -88,7 +93,25 @@ REQUIRED = [
     ("v_dot2c_f32_f16 v32, v33, v34", "v_dot2c_f32_f16 v35, v33, v32", 3),
     (DOT, "v_dot4_u32_u8 v36, v33, v34, v32", 3),
     *((DOT, second, 3) for second in (MOVE, LDS_WRITE, LDS_READ, xdl())),
+    (FP6, MOVE, 8),
+    ("v_cvt_scalef32_sr_pk_fp4_f16 v32, v33, v34, 1.0", "v_mov_b32 v33, v32", 1),
+    (MOVE, SPARSE(48, 51, 32), 2),
+    (SPARSE(32, 35, 90), MOVE, 8),
+    (SPARSE(32, 35, 90), SPARSE(32, 35, 90), 0),
+    (SPARSE(32, 35, 90), SPARSE(34, 37, 90), 6),
+    (xdl(), SPARSE(48, 51, 32), 8),
+    (xdl(), dgemm(34, addend=34), 6),
+    (sgemm(), dgemm(34, addend=34), 8),
 ]
+for passes, written, stored, overlapped, same in ((4, 6, 9, 4, 4), (16, 19, 18, 17, 0)):
+    first = DGEMM[passes]
+    REQUIRED += [
+        *((first(), second, written) for second in (MOVE, xdl(48, 32), dgemm(48, 32))),
+        (first(), LDS_WRITE, stored),
+        (first(), first(addend=32), same),
+        (first(), sgemm(addend=32), overlapped),
+        (first(), xdl(addend=32), 0),
+    ]
 for passes, written, overlapped, same in (
     (2, 5, (4, 3), 2),
     (4, 8, (6, 6), 0),
@@ -119,6 +142,7 @@ ADVISED = [
     ("s_add_u32 m0, s40, 0", "buffer_load_dwordx4 v1, s[8:11], 0 offen lds", 1),
     (CMPX, "global_load_dword v33, v[2:3], off", 5),
     (xdl(), LDS_READ, 8),
+    (dgemm(), "v_fma_f64 v[48:49], v[50:51], v[50:51], 0", 2),
     (xdl(48, addend=32), LDS_READ, 3),
 ]
 

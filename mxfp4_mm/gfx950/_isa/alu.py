@@ -18,12 +18,14 @@ from .._machine.selection import LANE, Array
 from .._machine.steps import DENORMALS, VECTOR, Unit
 from .._machine.waves import Waves, lanes_of, mask_of
 from .decoder import Operands, Reader, Run, Writer, decodes
+from .formats import to_f16, widened
 
 Function = Callable[..., Any]
 
 TYPES: dict[str, np.dtype] = {
     f"{kind}{bits}": np.dtype(f"{kind}{bits // 8}") for kind in "uif" for bits in (16, 32, 64)
 }
+_TINY = np.finfo(np.float32).tiny
 _UNSIGNED = {2: np.uint16, 4: np.uint32, 8: np.uint64}
 _DECORATED = re.compile(r"(-(?=[a-z|])|neg\()?(\||abs\()?(sext\()?([^|()]+)[|)]*")
 _FIELDS = {  # SDWA's selections, as (shift, width)
@@ -89,6 +91,11 @@ def operation(op: Operands, signature: str, function: Function, saturates: bool 
     return run if shuffle is None else _dpp_masked(op, run, shuffle)
 
 
+def widening(function: Function) -> Function:
+    """For a sum or a product, which rounds to the same float16 by way of float32."""
+    return lambda *values: function(*map(widened, values))
+
+
 def saturating(function: Function, dtype: np.dtype) -> Function:
     limits = np.iinfo(dtype)
     return lambda *values: np.clip(
@@ -123,10 +130,12 @@ def _flushes(op: Operands, kind: str) -> bool:
 
 
 def flush_denormals(value: Array) -> Array:
-    return np.where(abs(value) < np.finfo(np.float32).tiny, value * np.float32(0), value)
+    is_tiny = abs(value) < _TINY
+    return np.where(is_tiny, value * np.float32(0), value) if is_tiny.any() else value
 
 
-def _flushed(waves: Waves, value: Array) -> Array:
+def flushed(waves: Waves, value: Array) -> Array:
+    """For a kernel that starts out flushing float32 denormals."""
     return np.where(waves.scalar[DENORMALS, waves.rows], value, flush_denormals(value))
 
 
@@ -164,7 +173,7 @@ def source(op: Operands, kind: str, text: str, index: int, shuffle: Array | None
         read = then(read, lambda bits: bits ^ sign)
     if dtype.kind != "u":
         read = then(read, lambda bits: bits.view(dtype))
-    return (lambda waves: _flushed(waves, read(waves))) if _flushes(op, kind) else read
+    return (lambda waves: flushed(waves, read(waves))) if _flushes(op, kind) else read
 
 
 def _result(op: Operands, kind: str, text: str, sources: int, keeps_half: bool) -> Writer:
@@ -184,7 +193,9 @@ def _result(op: Operands, kind: str, text: str, sources: int, keeps_half: bool) 
         if width < 32:
             write = field_writer(op, text, shift, width, unused)
             op.step.moves_result |= op.modifier("dst_sel", "DWORD") != "DWORD"
-    if kind != "u32":
+    if kind == "f16":
+        write = _rounding_to_f16(write, op.dword("fp16_ovfl"))
+    elif kind != "u32":
         write = _before(lambda value: value.astype(dtype, copy=False).view(_UNSIGNED[size]), write)
     if _flushes(op, kind):
         write = _flushing(write)
@@ -192,12 +203,16 @@ def _result(op: Operands, kind: str, text: str, sources: int, keeps_half: bool) 
         if op.modifier("clamp"):
             write = _before(clamp, write)
         if (factor := op.number("mul", 1) / op.number("div", 1)) != 1:
-            write = _before(lambda value: value * factor, write)
+            write = _before(lambda value: widened(value) * factor, write)
     return write
 
 
+def _rounding_to_f16(write: Writer, saturate: Reader) -> Writer:
+    return lambda waves, value: write(waves, to_f16(value, saturate(waves)))
+
+
 def _flushing(write: Writer) -> Writer:
-    return lambda waves, value: write(waves, _flushed(waves, value))
+    return lambda waves, value: write(waves, flushed(waves, value))
 
 
 def clamp(value: Array) -> Array:
@@ -234,7 +249,7 @@ def _dpp_valid(waves: Waves, shuffle: Array) -> Array:
 
 
 def _dpp_source(read: Reader, shuffle: Array) -> Reader:
-    return lambda waves: read(waves).take(shuffle, axis=1) * _dpp_valid(waves, shuffle)
+    return lambda waves: waves.spread(read(waves)).take(shuffle, 1) * _dpp_valid(waves, shuffle)
 
 
 def _dpp_masked(op: Operands, run: Run, shuffle: Array) -> Run:

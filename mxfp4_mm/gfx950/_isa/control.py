@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._fault import Violation, unsupported
+from .._fault import Violation
 from .._machine.selection import Array
-from .._machine.steps import DENORMALS, DIE, SATURATE, Unit
+from .._machine.steps import Unit
 from .._machine.waves import Waves
 from .decoder import Operands, Run, decodes
 
@@ -66,7 +66,7 @@ def _halves(address: int) -> Array:
 
 # The executor acts on the first two. The others bear only on time and caches.
 @decodes(Unit.CONTROL, "s_endpgm", "s_barrier")
-@decodes(Unit.SCALAR, "s_sleep", "s_setprio", "s_wakeup", "s_icache_inv", "s_set_gpr_idx_off")
+@decodes(Unit.SCALAR, "s_setprio", "s_wakeup", "s_icache_inv", "s_set_gpr_idx_off")
 @decodes(Unit.SCALAR, "s_dcache_inv", "s_dcache_wb")
 @decodes(Unit.VECTOR, "v_nop")
 def _nothing(op: Operands) -> Run:
@@ -89,38 +89,6 @@ def _wait(op: Operands) -> Run:
     # A counter's largest value means "do not wait".
     op.step.waits_for = (None if vector == 63 else vector, None if other == 15 else other)
     return _nothing(op)
-
-
-def _hardware_field(text: str) -> str:
-    return text.replace(" ", "").replace("WAVE_", "").removeprefix("hwreg(HW_REG_").rstrip(")")
-
-
-@decodes(Unit.SCALAR, "s_setreg_imm32_b32")
-def _set_mode(op: Operands) -> Run:
-    field, text = op.expect(2)
-    value, op.step.uses_mode = int(text, 0), True
-    match _hardware_field(field):
-        case "MODE,23,1":
-            register, value = SATURATE, value & 1
-        # A kernel that flushes denormals keeps them for the length of a division.
-        case "MODE,4,2" if op.context.flushes and value in (0, 3):
-            register = DENORMALS
-        case _:
-            raise unsupported(f"setting {field} to {text}")
-
-    def run(waves: Waves) -> None:
-        waves.scalar[register, waves.rows] = value
-
-    return run
-
-
-@decodes(Unit.SCALAR, "s_getreg_b32")
-def _get_die(op: Operands) -> Run:
-    target, field = op.expect(2)
-    if _hardware_field(field) not in ("XCC_ID", "XCC_ID,0,4"):
-        raise unsupported(f"reading {field}")
-    write = op.target(target)
-    return lambda waves: write(waves, waves.scalar[DIE, waves.rows])
 
 
 @decodes(Unit.SCALAR, "s_trap", "s_sethalt")

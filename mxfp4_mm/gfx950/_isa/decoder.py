@@ -13,7 +13,7 @@ from .._addresses import LDS_APERTURE, SCRATCH_APERTURE
 from .._fault import Violation, unsupported
 from .._instruction import Instruction
 from .._machine.selection import Array
-from .._machine.steps import EXEC, M0, SCC, VCC, VECTOR, Step, Unit
+from .._machine.steps import EXEC, M0, SATURATE, SCC, VCC, VECTOR, Step, Unit
 from .._machine.waves import Waves
 
 Run = Callable[[Waves], Any]
@@ -24,6 +24,7 @@ _NAMED = {
     **{"vcc": (VCC, 2), "vcc_lo": (VCC, 1), "vcc_hi": (VCC + 1, 1), "m0": (M0, 1)},
     **{"exec": (EXEC, 2), "exec_lo": (EXEC, 1), "exec_hi": (EXEC + 1, 1)},
     **{"scc": (SCC, 1), "src_scc": (SCC, 1)},
+    "fp16_ovfl": (SATURATE, 1),  # no assembly names it, but instructions read it
 }
 _ZERO_TESTS = {f"{prefix}{name}z": name for prefix in ("", "src_") for name in ("vcc", "exec")}
 _REGISTER = re.compile(r"([sva])(?:(\d+)|\[(\d+)(?::(\d+))?\])")
@@ -33,6 +34,13 @@ _APERTURES = {
     f"src_{name}_{end}": upper << 32 | lower
     for name, upper in (("shared", LDS_APERTURE), ("private", SCRATCH_APERTURE))
     for end, lower in (("base", 0), ("limit", 0xFFFFFFFF))
+}
+# The descriptor's modes, the opcodes that obey them, and the values that are implemented.
+_MODES = {
+    "float_round_mode_32": (("_f32",), (0,)),
+    "float_round_mode_16_64": (("_f16", "_f64"), (0,)),
+    "float_denorm_mode_32": (("_f32",), (0, 3)),
+    "float_denorm_mode_16_64": (("_f16", "_f64"), (3,)),
 }
 
 
@@ -51,6 +59,12 @@ class Context:
     def flushes(self) -> bool:
         """Whether the kernel starts out taking float32 denormals for zero."""
         return self.descriptor["float_denorm_mode_32"] != 3
+
+    def require_known_modes(self, opcode: str) -> None:
+        """Compilers set no others, and a result in the wrong mode would be silently wrong."""
+        for name, (suffixes, known) in _MODES.items():
+            if self.descriptor[name] not in known and any(it in opcode for it in suffixes):
+                raise unsupported(f"{opcode} under .amdhsa_{name} {self.descriptor[name]}")
 
 
 class Operands:
@@ -173,9 +187,12 @@ class Operands:
             waves.scalar[span, waves.rows] = value
 
         def vector(waves: Waves, value: Array) -> None:
-            if waves.active is not None and not every_lane:
-                value = np.where(waves.active, value, waves.vector[span, waves.rows])
-            waves.vector[span, waves.rows] = value
+            if waves.active is None or every_lane:
+                waves.vector[span, waves.rows] = value
+            else:
+                registers = waves.vector[span, waves.rows]
+                np.copyto(registers, value, "unsafe", where=waves.active)
+                waves.vector[span, waves.rows] = registers  # free, unless they are a copy
 
         def indexed(waves: Waves, value: Array) -> None:
             at = _shifted(waves, span.start), waves.indices
@@ -185,6 +202,13 @@ class Operands:
         if first < VECTOR:
             return scalar
         return indexed if "DST" in self.context.indexed else vector
+
+    def in_place(self, text: str, count: int) -> Reader:
+        """Room for a vector result: the registers themselves if possible, which saves a copy."""
+        first, span = self._span(text, self.locate(text) or (0, 0), count)
+        if first < VECTOR:
+            raise unsupported(f"the destination {text}")
+        return lambda waves: waves.vector[span, waves.rows]
 
     def _span(self, text: str, place: tuple[int, int], count: int) -> tuple[int, slice]:
         first = place[0]
@@ -221,7 +245,9 @@ def decode(instruction: Instruction, index: int, context: Context) -> Step:
         if instruction.opcode not in TABLE:
             raise unsupported(f"the opcode {instruction.opcode}")
         unit, decoder = TABLE[instruction.opcode]
-        if unit is not Unit.VECTOR and context.indexed:
+        if unit is Unit.VECTOR:
+            context.require_known_modes(instruction.opcode)
+        elif context.indexed:
             context = replace(context, indexed="")
         step = Step(instruction, index, unit)
         operands = Operands(step, context)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from functools import partial, reduce
+from functools import cache, partial, reduce
 
 import numpy as np
 
 from .._machine.selection import Array
-from .alu import Function, define, define_dot, flush_denormals
+from .alu import Function, define, define_dot, flush_denormals, widening
+from .formats import values_in, widened
 from .integer import comparison
 
 # The gap in exponents that a division takes unscaled, and the power of two by which it scales.
@@ -22,16 +23,37 @@ def _is_signalling(value: Array) -> Array:
     return np.isnan(value) & (_bits(value) >> np.finfo(value.dtype).nmant - 1 & 1 == 0)
 
 
-def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
+def _except_where(rare: Array, usual: Array, function: Function, *values: Array) -> Array:
+    """The usual result, but `function` of the values in the rare lanes that need more care."""
+    if not rare.any():
+        return usual
+    rare, usual, *spread = np.broadcast_arrays(rare, usual, *values)
+    lanes, result = np.flatnonzero(rare), usual.copy()
+    result.put(lanes, function(*[value.take(lanes) for value in spread]))
+    return result
+
+
+def single_multiply_add(a: Array, b: Array, c: Array) -> Array:
+    """Rounding to float64 first does no harm, unless that lands halfway between two float32."""
+    total = widened(a).astype(np.float64) * widened(b).astype(np.float64)
+    total = total + widened(c).astype(np.float64)
+    result = total.astype(np.float32)
+    is_halfway = _bits(total).astype(np.uint32) << 3 == 1 << 31
+    if (is_denormal := abs(result) <= np.finfo(np.float32).tiny).any():
+        is_halfway |= is_denormal & (total != 0)  # its halfway points lie elsewhere
+    return _except_where(is_halfway, result, odd_multiply_add, a, b, c)
+
+
+def odd_multiply_add(a: Array, b: Array, c: Array) -> Array:
     """In float64, rounded to odd, so that rounding it to float32 or float16 rounds only once."""
-    total, error = _exact_sum(a.astype(np.float64) * b, c)
-    nudge = (abs(error) > 0) & (_bits(total) & 1 == 0)
-    if nudge.any():
-        total = np.where(nudge, np.nextafter(total, np.copysign(np.inf, error)), total)
-    return total
+    a, b, c = (widened(it).astype(np.float64) for it in (a, b, c))
+    total, error = _exact_sum(a * b, c)
+    is_inexact = abs(error) > 0
+    toward_zero = _bits(total) - (is_inexact & (np.signbit(error) != np.signbit(total)))
+    return (toward_zero | is_inexact).view(np.float64)
 
 
-def _double_multiply_add(a: Array, b: Array, c: Array) -> Array:
+def double_multiply_add(a: Array, b: Array, c: Array) -> Array:
     """The same for float64, in x86's long double, which is very slow on NaN and infinity."""
     a, b, c = np.broadcast_arrays(a, b, c)
     factors_are_finite = np.isfinite(a) & np.isfinite(b)
@@ -59,6 +81,9 @@ def _exact_sum(a: Array, b: Array) -> tuple[Array, Array]:
     total = a + b
     rounded = total - a
     return total, (a - (total - rounded)) + (b - rounded)
+
+
+MULTIPLY_ADDS = {"f16": odd_multiply_add, "f32": single_multiply_add}
 
 
 def _extreme(larger: bool, keeps_nan: bool, a: Array, b: Array) -> Array:
@@ -109,6 +134,21 @@ def _exponent(value: Array) -> Array:
 
 def _divide_scale(value: Array, bottom: Array, top: Array) -> tuple[Array, Array]:
     """Moves a division's operands away from denormals, and says if the quotient moved too."""
+    rare = ~(_is_moderate(bottom) & _is_moderate(top))
+    if not rare.any():
+        return value, rare
+    rare, scaled, bottom, top = np.broadcast_arrays(rare, value, bottom, top)
+    scaled, moved = scaled.copy(), np.zeros(rare.shape, bool)
+    scaled[rare], moved[rare] = _divide_scale_rare(scaled[rare], bottom[rare], top[rare])
+    return scaled, moved
+
+
+def _is_moderate(value: Array) -> Array:
+    size = abs(value)
+    return (size > 2.0**-47) & (size < 2.0**47)
+
+
+def _divide_scale_rare(value: Array, bottom: Array, top: Array) -> tuple[Array, Array]:
     limits, (gap, power) = np.finfo(value.dtype), _DIVISION[value.itemsize]
     up, down = np.ldexp(value, power), np.ldexp(value, -power)
     wider = np.longdouble if value.itemsize == 8 else np.float64
@@ -128,29 +168,52 @@ def _divide_scale(value: Array, bottom: Array, top: Array) -> tuple[Array, Array
 
 
 def _divide_finish(a: Array, b: Array, c: Array, moved: Array) -> Array:
-    # The guide's pseudocode has 2**32 here, which would not undo v_div_scale_f32.
-    total = (_double_multiply_add if c.itemsize == 8 else fused_multiply_add)(a, b, c)
-    power = _DIVISION[c.itemsize][1]
-    return np.ldexp(total, np.where(abs(c) >= 2, power, -power) * moved)
+    is_double, power = c.itemsize == 8, _DIVISION[c.itemsize][1]
+
+    def moved_back(a: Array, b: Array, c: Array) -> Array:
+        # The guide's pseudocode has 2**32 here, which would not undo v_div_scale_f32.
+        total = (double_multiply_add if is_double else odd_multiply_add)(a, b, c)
+        return np.ldexp(total, np.where(abs(c) >= 2, power, -power))
+
+    usual = (double_multiply_add if is_double else single_multiply_add)(a, b, c)
+    return _except_where(moved, usual, moved_back, a, b, c)
 
 
 def _divide_fixup(quotient: Array, bottom: Array, top: Array) -> Array:
-    exact = (top.astype(np.float64) / bottom).astype(top.dtype)
-    ordinary = np.isfinite(exact) & (exact != 0)
-    return np.where(ordinary, np.copysign(quotient, exact), exact)
+    exact = top / bottom
+    is_special = ~np.isfinite(exact) | (exact == 0)
+    # An overflow of float16 stays finite in float32, for the sake of FP16_OVFL.
+    usual = widened(np.copysign(quotient, exact))
+    return _except_where(is_special, usual, widening(np.divide), top, bottom)
 
 
-def _widen(kind: str, value: Array) -> tuple[Array, Array]:
-    """The two halves of each register."""
-    if kind == "bf16":
-        return (value << 16).view(np.float32), (value & 0xFFFF0000).view(np.float32)
-    return value.astype(np.uint16).view(np.float16), (value >> 16).astype(np.uint16).view(
-        np.float16
-    )
+@cache
+def _two_over_pi() -> int:
+    """Its first 1,201 bits, by Machin's formula."""
+    one = 1 << 1280
+
+    def arctangent(inverse: int) -> int:
+        return sum((-1) ** n * (one // inverse ** (2 * n + 1) // (2 * n + 1)) for n in range(300))
+
+    return (one << 1202) // (16 * arctangent(5) - 4 * arctangent(239))
+
+
+@cache
+def _segments_of_two_over_pi() -> Array:
+    """The 53 bits that follow each bit."""
+    shifts = range(31 * 53 + 2048 - 1077)
+    return np.array([(_two_over_pi() << it >> 1201 - 53) % 2**53 for it in shifts], np.float64)
+
+
+def _reduction_factor(value: Array, segment: Array) -> Array:
+    """A part of 2/pi, less the bits that would only add whole turns to this value."""
+    exponent = _exponent(value)
+    shift = 53 * (segment & 31) + np.maximum(exponent - 1077, 0)
+    return np.ldexp(_segments_of_two_over_pi()[shift], 128 * (exponent >= 1968) - 53 - shift)
 
 
 def _dot2(kind: str, a: Array, b: Array, total: Array) -> Array:
-    pairs = zip(_widen(kind, a), _widen(kind, b), strict=True)
+    pairs = zip(values_in(kind, a[None]), values_in(kind, b[None]), strict=True)
     return sum((x.astype(np.float64) * y for x, y in pairs), total)
 
 
@@ -171,6 +234,12 @@ def _fraction(value: Array) -> Array:
     return np.minimum(value - np.floor(value), 1 - np.finfo(value.dtype).epsneg)
 
 
+def _scale_by_power(value: Array, power: Array) -> Array:
+    if value.dtype == np.float16:  # an overflow stays finite, for the sake of FP16_OVFL
+        return np.ldexp(widened(value), power.clip(-64, 64))
+    return np.ldexp(value, power)
+
+
 def _negated(test: Function, a: Array, b: Array) -> Array:
     return ~test(a, b)
 
@@ -178,8 +247,8 @@ def _negated(test: Function, a: Array, b: Array) -> Array:
 for t in ("f16", "f32", "f64"):
     one, two = f"{t} <- {t}", f"{t} <- {t} {t}"
     count = "i16" if t == "f16" else "i32"
-    define(f"v_add_{t}", two, np.add)
-    define(f"v_mul_{t}", two, np.multiply)
+    define(f"v_add_{t}", two, widening(np.add))
+    define(f"v_mul_{t}", two, widening(np.multiply))
     define(f"v_max_{t}", two, maximum)
     define(f"v_min_{t}", two, minimum)
     define(f"v_floor_{t}", one, np.floor)
@@ -187,7 +256,7 @@ for t in ("f16", "f32", "f64"):
     define(f"v_trunc_{t}", one, np.trunc)
     define(f"v_rndne_{t}", one, np.rint)
     define(f"v_fract_{t}", one, _fraction)
-    define(f"v_ldexp_{t}", f"{t} <- {t} {count}", np.ldexp)
+    define(f"v_ldexp_{t}", f"{t} <- {t} {count}", _scale_by_power)
     define(f"v_frexp_mant_{t}", one, lambda a: np.frexp(a)[0])
     define(f"v_frexp_exp_{count}_{t}", f"{count} <- {t}", lambda a: np.frexp(a)[1] * np.isfinite(a))
     comparison("class", t, _classify, "u32")
@@ -197,9 +266,9 @@ for t in ("f16", "f32", "f64"):
 
 for t in ("f16", "f32"):
     two, three = f"{t} <- {t} {t}", f"{t} <- {t} {t} {t}"
-    define(f"v_sub_{t}", two, np.subtract)
-    define(f"v_subrev_{t}", two, lambda a, b: b - a)
-    define(f"v_fma_{t}", three, fused_multiply_add)
+    define(f"v_sub_{t}", two, widening(np.subtract))
+    define(f"v_subrev_{t}", two, widening(lambda a, b: b - a))
+    define(f"v_fma_{t}", three, MULTIPLY_ADDS[t])
     define(f"v_max3_{t}", three, of_three(maximum))
     define(f"v_min3_{t}", three, of_three(minimum))
     define(f"v_med3_{t}", three, _median)
@@ -208,14 +277,15 @@ for t in ("f16", "f32"):
         define(f"v_{name}_{t}", f"{t} <- {t}", partial(_approximated, function))
 
 define("v_rcp_iflag_f32", "f32 <- f32", partial(_approximated, np.reciprocal))
-define("v_fmaak_f32 v_fmamk_f32", "f32 <- f32 f32 f32", fused_multiply_add)
-define("v_fmac_f32", "f32 <- f32 f32 f32@0", fused_multiply_add)
+define("v_fmaak_f32 v_fmamk_f32", "f32 <- f32 f32 f32", single_multiply_add)
+define("v_fmac_f32", "f32 <- f32 f32 f32@0", single_multiply_add)
 define("v_mul_legacy_f32", "f32 <- f32 f32", lambda a, b: np.where((a == 0) | (b == 0), 0, a * b))
 define("v_maximum3_f32", "f32 <- f32 f32 f32", of_three(nan_maximum))
 define("v_minimum3_f32", "f32 <- f32 f32 f32", of_three(nan_minimum))
 
-define("v_fma_f64", "f64 <- f64 f64 f64", _double_multiply_add)
-define("v_fmac_f64", "f64 <- f64 f64 f64@0", _double_multiply_add)
+define("v_fma_f64", "f64 <- f64 f64 f64", double_multiply_add)
+define("v_fmac_f64", "f64 <- f64 f64 f64@0", double_multiply_add)
+define("v_trig_preop_f64", "f64 <- f64 i32", _reduction_factor)
 define("v_div_fixup_f64", "f64 <- f64 f64 f64", _divide_fixup)
 for name in ("rcp", "sqrt", "rsq"):
     define(f"v_{name}_f64", "f64 <- f64", _TRANSCENDENTAL[name])

@@ -97,7 +97,7 @@ moves = "v_mov_b32 v_accvgpr_read_b32 v_accvgpr_write_b32 v_accvgpr_mov_b32"
 define(f"{moves} v_accvgpr_read v_accvgpr_write", "u32 <- u32", lambda a: a)
 define("v_mov_b64", "u64 <- u64", lambda a: a)
 define("v_swap_b32", "u32 u32 <- u32@0 u32@1", lambda a, b: (b, a))
-define("v_cndmask_b32", "u32 <- u32 u32 mask", lambda a, b, choice: np.where(choice, b, a))
+define("v_cndmask_b32", "u32 <- u32 u32 mask", lambda a, b, choice: a + (b - a) * choice)
 
 define("v_not_b32", "u32 <- u32", np.invert)
 define("v_and_b32", _TWO, np.bitwise_and)

@@ -6,12 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from .._machine.selection import LANE, Array
+from .._machine.selection import LANE, Array, last_axis_of
 from .._machine.steps import Unit
 from .._machine.waves import Waves
 from .alu import then
 from .decoder import Operands, Reader, Run, decodes
 from .floating import maximum, minimum
+from .formats import join_fields, split_fields
 from .transfer import FLOAT_ATOMICS, Atomic, atomic, integer_atomics, loaded, stored
 
 
@@ -56,16 +57,18 @@ def _read(size: int, stride: int, signed: bool, half: str, op: Operands) -> Run:
 def _read_transposed(width: int, op: Operands) -> Run:
     """Sixteen lanes read a matrix of 16 columns row by row, and each receives one column."""
     target, text = op.expect(2)
-    addresses, write = _addresses(op, text), loaded(op, target, 8)
+    size = 12 if width == 6 else 8
+    addresses, write = _addresses(op, text), op.target(target, size // 4)
+    rows = 8 * size // width
 
     def run(waves: Waves) -> None:
-        data = waves.lds.read(waves, op.step, addresses(waves), 8)
-        items = np.stack([data & 15, data >> 4], axis=-1) if width == 4 else data
-        items = items.view(np.uint16) if width == 16 else items
-        columns = items.reshape(-1, 64 // width, 16).swapaxes(1, 2).copy()
-        if width == 4:
-            columns = columns[..., ::2] | columns[..., 1::2] << 4
-        write(waves, columns.view(np.uint8).reshape(len(data), -1, 8))
+        data = waves.lds.read(waves, op.step, addresses(waves), size)[:, 0]
+        if width < 8:
+            items = last_axis_of(split_fields(data.view(np.uint32).transpose(2, 0, 1), width))
+        else:
+            items = data.view(f"u{width // 8}").astype(np.uint32)
+        columns = items.reshape(-1, rows, 16).swapaxes(0, 1)
+        write(waves, join_fields(columns, width).reshape(-1, *waves.shape))
 
     return run
 
@@ -74,9 +77,12 @@ def _write(size: int, stride: int, half: str, op: Operands) -> Run:
     text, *texts = op.expect(3 if stride else 2)
     addresses = _addresses(op, text, stride)
     parts = [stored(op, part, size, half) for part in texts]
-    return lambda waves: waves.lds.write(
-        waves, op.step, addresses(waves), np.stack([part(waves) for part in parts], axis=1)
-    )
+
+    def run(waves: Waves) -> None:
+        data = np.stack([part(waves) for part in parts], 1) if stride else parts[0](waves)[:, None]
+        waves.lds.write(waves, op.step, addresses(waves), data)
+
+    return run
 
 
 def _atomic(kind: Atomic, returns: bool, op: Operands) -> Run:
@@ -112,8 +118,8 @@ for size in (4, 8):
     for name, stride in (("2", size), ("2st64", 64 * size)):
         forms[f"read{name}_b{8 * size}"] = partial(_read, size, stride, False, "")
         forms[f"write{name}_b{8 * size}"] = partial(_write, size, stride, "")
-for width in (4, 8, 16):
-    forms[f"read_b64_tr_b{width}"] = partial(_read_transposed, width)
+for width in (4, 6, 8, 16):
+    forms[f"read_b{96 if width == 6 else 64}_tr_b{width}"] = partial(_read_transposed, width)
 
 _NAMES = {
     **{"swap": "wrxchg_b", "cmpswap": "cmpst_b", "and": "and_b", "or": "or_b", "xor": "xor_b"},

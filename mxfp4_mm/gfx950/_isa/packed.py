@@ -10,8 +10,9 @@ from .._machine.selection import Array
 from .._machine.steps import Unit
 from .._machine.waves import Waves
 from . import bits, floating
-from .alu import TYPES, Function, clamp, field_writer, saturating, source, then
+from .alu import TYPES, Function, clamp, field_writer, flushed, saturating, source, then, widening
 from .decoder import Operands, Reader, Run, decodes
+from .formats import to_f16
 
 
 def _items(op: Operands, text: str, kind: str) -> tuple[Reader, Reader]:
@@ -46,15 +47,18 @@ def _packed(kind: str, arity: int, function: Function, op: Operands) -> Run:
     if op.modifier("clamp"):
         exact = function
         function = (lambda *v: clamp(exact(*v))) if dtype.kind == "f" else saturating(exact, dtype)
-    write = op.target(target, 2 if kind == "f32" else 1)
+    write, saturate = op.target(target, 2 if kind == "f32" else 1), op.dword("fp16_ovfl")
+
+    def result(waves: Waves, readers: list[Reader]) -> Array:
+        values = [read(waves).view(dtype) for read in readers]
+        if kind == "f16":
+            return to_f16(function(*values), saturate(waves))
+        if kind == "f32" and op.context.flushes:
+            return flushed(waves, function(*[flushed(waves, it) for it in values])).view(unsigned)
+        return function(*values).astype(dtype, copy=False).view(unsigned)
 
     def run(waves: Waves) -> None:
-        low, high = (
-            function(*[read(waves).view(dtype) for read in half])
-            .astype(dtype, copy=False)
-            .view(unsigned)
-            for half in halves
-        )
+        low, high = (result(waves, readers) for readers in halves)
         if kind == "f32":
             write(waves, np.array([waves.spread(low), waves.spread(high)]))
         else:
@@ -79,9 +83,9 @@ _define("lshrrev_b16", "u16", 2, lambda by, a: a >> bits.amount(by, a))
 _define("ashrrev_i16", "i16", 2, lambda by, a: a >> bits.amount(by, a))
 
 for t in ("f16", "f32"):
-    _define(f"add_{t}", t, 2, np.add)
-    _define(f"mul_{t}", t, 2, np.multiply)
-    _define(f"fma_{t}", t, 3, floating.fused_multiply_add)
+    _define(f"add_{t}", t, 2, widening(np.add))
+    _define(f"mul_{t}", t, 2, widening(np.multiply))
+    _define(f"fma_{t}", t, 3, floating.MULTIPLY_ADDS[t])
 _define("max_f16", "f16", 2, floating.maximum)
 _define("min_f16", "f16", 2, floating.minimum)
 _define("maximum3_f16", "f16", 3, floating.of_three(floating.nan_maximum))
@@ -107,10 +111,15 @@ def _mixed_multiply_add(op: Operands) -> Run:
     readers = [source(op, "f16" if is_half[i] else "f32", text, i) for i, text in enumerate(texts)]
     size = 4 if opcode.endswith("f32") else 2
     write = op.target(target) if size == 4 else field_writer(op, target, 16 * ("hi" in opcode), 16)
-    clamps = op.modifier("clamp")
+    clamps, saturate = op.modifier("clamp"), op.dword("fp16_ovfl")
 
     def run(waves: Waves) -> None:
-        value: Array = floating.fused_multiply_add(*[read(waves) for read in readers])
-        write(waves, (clamp(value) if clamps else value).astype(f"f{size}").view(f"u{size}"))
+        values = [read(waves) for read in readers]
+        value = (floating.single_multiply_add if size == 4 else floating.odd_multiply_add)(*values)
+        value = clamp(value) if clamps else value
+        if size == 2:
+            write(waves, to_f16(value, saturate(waves)))
+        else:
+            write(waves, (flushed(waves, value) if op.context.flushes else value).view(np.uint32))
 
     return run

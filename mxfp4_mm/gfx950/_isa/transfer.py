@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._machine.selection import Array
+from .._machine.selection import Array, last_axis_of
 from .._machine.waves import Waves
 from . import floating
 from .alu import Function, then
@@ -71,7 +71,7 @@ def stored(op: Operands, text: str, size: int, half: str = "") -> Reader:
     """Reads registers as bytes, [waves, lanes, size]."""
     read = op.dwords(text, -(-size // 4))
     start = 2 * half.endswith("hi")
-    by_lane = then(read, lambda words: words.transpose(1, 2, 0).copy().view(np.uint8))
+    by_lane = then(read, lambda words: last_axis_of(words).view(np.uint8))
     return then(by_lane, lambda data: np.ascontiguousarray(data[..., start : start + size]))
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .._span import Span
-from .selection import Array
+from .selection import Array, is_small
 
 
 class Bytes:
@@ -26,12 +26,25 @@ class Bytes:
     def _items(self, dtype: np.dtype) -> Array:
         return np.ndarray(len(self.data) - dtype.itemsize + 1, dtype, self.data, strides=(1,))
 
+    def _aligned_items(self, offsets: Array, size: int) -> Array | None:
+        """Items that do not overlap, which NumPy moves several times faster, if those will do."""
+        if is_small(offsets) or size & size - 1 or np.bitwise_or.reduce(offsets, None) % size:
+            return None
+        items = self.data[: len(self.data) // size * size].view(item_type(size))
+        return items if items.flags.aligned else None
+
     def gather(self, offsets: Array, size: int) -> Array:
+        if (items := self._aligned_items(offsets, size)) is not None:
+            return items.take(offsets >> size.bit_length() - 1)[..., None].view(np.uint8)
         return self._items(item_type(size))[offsets][..., None].view(np.uint8)
 
     def scatter(self, offsets: Array, data: Array) -> None:
-        dtype = item_type(data.shape[-1])
-        self._items(dtype)[offsets] = np.ascontiguousarray(data).view(dtype)[..., 0]
+        size = data.shape[-1]
+        values = np.ascontiguousarray(data).view(item_type(size))[..., 0]
+        if (items := self._aligned_items(offsets, size)) is not None:
+            items[offsets >> size.bit_length() - 1] = values
+        else:
+            self._items(values.dtype)[offsets] = values
 
     def update(self, offsets: Array, function: Callable[..., Array], operands: Array) -> Array:
         """Applies `function` lane by lane, in rounds within which no two lanes share an address."""
@@ -47,7 +60,8 @@ class Bytes:
 
 
 def item_type(size: int) -> np.dtype:
-    return np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
+    """NumPy copies numbers faster than it does bytes, and leaves their bits alone."""
+    return np.dtype(f"u{size}" if size in (1, 2, 4, 8) else "c16" if size == 16 else f"V{size}")
 
 
 @dataclass(eq=False)

@@ -12,8 +12,8 @@ from .._instruction import Instruction
 # Registers share one numbering: the scalar ones as the hardware encodes them, then the vector ones.
 VCC, M0, EXEC, VECTOR = 106, 124, 126, 128
 # Other state stands in places that no kernel uses: two fields of MODE (FP16_OVFL, and FP_DENORM
-# for float32), the wave's die, and the condition code.
-SATURATE, DENORMALS, DIE, SCC = 121, 122, 123, 125
+# for float32), where on its die the wave runs, that die, and the condition code.
+SATURATE, DENORMALS, HW_ID, DIE, SCC = 120, 121, 122, 123, 125
 
 
 class Unit(enum.Enum):
@@ -52,6 +52,7 @@ class Step:
     tested_for_zero: int = 0  # read as VCCZ or EXECZ
     crosses_lanes: int = 0  # read by a DPP instruction or a lane swap
     addresses_by_m0: bool = False
+    reads_clock: bool = False
     uses_mode: bool = False  # sets or gets the register MODE
     stored: int = 0  # data that a wide store goes on reading after it issues
     stored_for: int = 0  # wait states

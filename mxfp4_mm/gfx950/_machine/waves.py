@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .._hardware import LANES, POISON
+from .clock import Clock
 from .events import Observer
 from .flat import FlatMemory
 from .local_memory import Lds, Scratch
@@ -35,12 +36,13 @@ class Waves(Selection):
         lds: Lds,
         scratch: Scratch,
         observer: Observer,
+        clock: Clock,
     ) -> None:
         super().__init__(count)
         poison = POISON * 0x01010101
         self.scalar = np.full((VECTOR, count, 1), poison, np.uint32)
         self.vector = np.full((vector_registers, count, LANES), poison, np.uint32)
-        self.memory, self.lds, self.scratch = memory, lds, scratch
+        self.memory, self.lds, self.scratch, self.clock = memory, lds, scratch, clock
         self.flat = FlatMemory(memory, lds, scratch)
         self._observer = observer
 

@@ -31,7 +31,7 @@ class Latency(NamedTuple):
         before = self.in_flight
         if step.unit is Unit.MATRIX and not any(before.vector):
             return self._replace(idle_matrix=self.idle_matrix + 1)
-        if step.unit is Unit.SCALAR_MEMORY:
+        if step.unit is Unit.SCALAR_MEMORY and not step.reads_clock:
             trip = self.trips + 1 if step in scalar_tensor_loads else _ARGUMENTS
             return self._replace(in_flight=before.after(step, trip))
         if step.unit is Unit.VECTOR_MEMORY:

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-import hashlib
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import numpy as np
-from triton.runtime.cache import get_cache_manager
 
 from .. import _hardware
+from .._native import load_library
 from . import records
 from .costs import SIZE, TABLE, Costs
 from .trace import TensorUse, Trace
@@ -110,24 +106,6 @@ def _function() -> Callable[..., None]:
     ]
     sources = {path.name: path.read_text(encoding="utf-8") for path in sorted(_SOURCES.iterdir())}
     sources["records.h"] = "\n".join(header)
-    # Triton's cache writes each file atomically.
-    store = get_cache_manager(hashlib.sha256(repr(sources).encode()).hexdigest())
-    function = ctypes.CDLL(store.get_file("replay.so") or store.put(_build(sources), "replay.so"))
-    function.replay.argtypes, function.replay.restype = [ctypes.c_void_p] * 4, None
-    return function.replay
-
-
-def _build(sources: dict[str, str]) -> bytes:
-    flags = ("-std=c++17", "-O2", "-fPIC", "-nostdinc", "-fno-exceptions", "-ffp-contract=off")
-    with tempfile.TemporaryDirectory() as folder:
-        for name, text in sources.items():
-            Path(folder, name).write_text(text, encoding="utf-8")
-        for step in (
-            ("clang", *flags, "-c", "replay.cpp", "-o", "replay.o"),
-            ("ld.lld", "-shared", "replay.o", "-o", "replay.so"),
-        ):
-            command = [sys.executable, "-m", "ziglang", *step]
-            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-            if done.returncode:
-                raise RuntimeError(f"the timing model did not build:\n{done.stderr}")
-        return Path(folder, "replay.so").read_bytes()
+    function = load_library("replay", sources, ["-ffp-contract=off"]).replay
+    function.argtypes, function.restype = [ctypes.c_void_p] * 4, None
+    return function
