@@ -1,8 +1,10 @@
 """MXFP4 values and the two shuffled weight layouts, in plain torch on any device.
 
-docs/numerics.md states the rules. Nothing here copies from the host or waits for the device.
+Nothing here copies from the host or waits for the device. The two layouts can have the same shapes,
+so each result is marked with AITER's attribute `is_shuffled`, and a mark is checked if it is there.
 """
 
+from collections.abc import Iterator
 from typing import Literal, get_args
 
 import torch
@@ -19,6 +21,8 @@ VALUE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 ACTIVATIONS: tuple[Activations, ...] = get_args(Activations)
 
 _FP32_INFINITY = 0x7F800000
+# Temporaries take up to 20 bytes for each value, so a large tensor is worked through in chunks.
+_MOST_CHUNKS, _SMALLEST_CHUNK = 64, 1 << 17
 
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -30,13 +34,37 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     require_dtype("x", x, VALUE_DTYPES)
     if x.ndim == 0 or x.shape[-1] % BLOCK:
         raise ValueError(f"x has shape {list(x.shape)}; its last size must be a multiple of 32")
-    blocks = x.detach().unflatten(-1, (x.shape[-1] // BLOCK, BLOCK))
+    return quantize_padded(x)
+
+
+def quantize_padded(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`quantize`, unchecked, with zeros to fill the last block of each row."""
+    x = x.detach()
+    if _is_one_chunk(x):
+        codes, scales = _quantize(x)
+    else:
+        leading, blocks = x.shape[:-1], -(-x.shape[-1] // BLOCK)
+        codes = x.new_empty((*leading, blocks * BLOCK // 2), dtype=torch.uint8)
+        scales = x.new_empty((*leading, blocks), dtype=torch.uint8)
+        for values, its_codes, its_scales in _chunks(x, codes, scales):
+            its_codes[:], its_scales[:] = _quantize(values)
+    return mark(codes, shuffled=False), mark(scales, shuffled=False)
+
+
+def scale_bytes(largest: Tensor) -> Tensor:
+    """The scale, as int32, of a block whose largest magnitude has these float32 bits."""
+    exponent = (largest.clamp(max=_FP32_INFINITY) + 0x200000) >> 23  # rounds up from 1.75 * 2^e
+    return (exponent - 2).clamp_(min=0).masked_fill_(exponent == 255, NAN_SCALE)
+
+
+def _quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    if missing := -x.shape[-1] % BLOCK:
+        x = torch.nn.functional.pad(x, (0, missing))
+    blocks = x.unflatten(-1, (x.shape[-1] // BLOCK, BLOCK))
     magnitude = blocks.float().abs()
 
-    largest_bits = magnitude.view(torch.int32).amax(-1, keepdim=True).clamp_(max=_FP32_INFINITY)
-    exponent = (largest_bits + 0x200000) >> 23  # the carry rounds up from 1.75 * 2^e
-    is_nan = exponent == 255
-    scales = (exponent - 2).clamp_(min=0).masked_fill_(is_nan, NAN_SCALE)
+    scales = scale_bytes(magnitude.view(torch.int32).amax(-1, keepdim=True))
+    is_nan = scales == NAN_SCALE
     magnitude *= ((254 - scales) << 23).view(torch.float32)
 
     # The grid's step is 1/2 up to 2, 1 up to 4, then 2. Each range starts on an even code, so
@@ -58,6 +86,15 @@ def dequantize(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.bflo
     codes = matching_codes(codes, scales)
     if dtype not in (*VALUE_DTYPES, torch.float64):
         raise TypeError(f"dtype is {dtype}; it must be bfloat16, float16, float32 or float64")
+    if _is_one_chunk(codes):
+        return _dequantize(codes, scales, dtype)
+    values = codes.new_empty((*scales.shape[:-1], scales.shape[-1] * BLOCK), dtype=dtype)
+    for its_values, its_codes, its_scales in _chunks(values, codes, scales):
+        its_values[:] = _dequantize(its_codes, its_scales, dtype)
+    return values
+
+
+def _dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     packed = codes.to(torch.int16)
     nibbles = torch.stack((packed, packed >> 4), dim=-1)
     # With its sign at bit 15 and the rest at bits 11:9, a code is its value / 2^14 in float16.
@@ -70,20 +107,46 @@ def dequantize(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.bflo
     return values.flatten(-2).to(dtype)
 
 
+def _is_one_chunk(x: Tensor) -> bool:
+    return torch.compiler.is_compiling() or x.is_meta or x.numel() <= _SMALLEST_CHUNK
+
+
+def _chunks(
+    values: Tensor, codes: Tensor, scales: Tensor, size: int = 0
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Matching views of the three, with about `size` values each, whatever their strides."""
+    size = size or max(values.numel() // _MOST_CHUNKS, _SMALLEST_CHUNK)
+    if values.ndim == 1:
+        blocks = size // BLOCK
+        splits = (
+            values.split(blocks * BLOCK),
+            codes.split(blocks * BLOCK // 2),
+            scales.split(blocks),
+        )
+        yield from zip(*splits, strict=True)
+    elif rows := size // values[0].numel():
+        yield from zip(values.split(rows), codes.split(rows), scales.split(rows), strict=True)
+    else:
+        for row, its_codes, its_scales in zip(values, codes, scales, strict=True):
+            yield from _chunks(row, its_codes, its_scales, size)
+
+
 def shuffle_weight(codes: Tensor) -> Tensor:
     """Reorder codes [n, k/2] into tiles of 16 rows by 16 bytes, keeping shape and dtype."""
     _require_weight_shape("codes", codes, CODE_DTYPES, values_per_item=2)
+    require_layout("codes", codes, shuffled=False)
     n, row_bytes = codes.shape
     tiles = codes.view(torch.uint8).reshape(n // 16, 16, row_bytes // 16, 16)
-    return tiles.transpose(1, 2).reshape(n, row_bytes).view(codes.dtype)
+    return mark(tiles.transpose(1, 2).reshape(n, row_bytes).view(codes.dtype), shuffled=True)
 
 
 def unshuffle_weight(b_shuffle: Tensor) -> Tensor:
     """Undo `shuffle_weight`, giving uint8 codes [n, k/2]."""
     _require_weight_shape("b_shuffle", b_shuffle, CODE_DTYPES, values_per_item=2)
+    require_layout("b_shuffle", b_shuffle, shuffled=True)
     n, row_bytes = b_shuffle.shape
     tiles = b_shuffle.view(torch.uint8).reshape(n // 16, row_bytes // 16, 16, 16)
-    return tiles.transpose(1, 2).reshape(n, row_bytes)
+    return mark(tiles.transpose(1, 2).reshape(n, row_bytes), shuffled=False)
 
 
 def shuffle_scales(scales: Tensor) -> Tensor:
@@ -92,19 +155,22 @@ def shuffle_scales(scales: Tensor) -> Tensor:
     Rows are padded to a multiple of 256 and columns to a multiple of 8, with the NaN scale.
     """
     _require_weight_shape("scales", scales, SCALE_DTYPES, values_per_item=BLOCK)
+    require_layout("scales", scales, shuffled=False)
     n, blocks = scales.shape
     rows, columns = shuffled_scales_shape(n, blocks * BLOCK)
     padded = torch.full((rows, columns), NAN_SCALE, dtype=torch.uint8, device=scales.device)
     padded[:n, :blocks] = scales.view(torch.uint8)
     tiles = padded.view(rows // 32, 2, 16, columns // 8, 2, 4)
-    return tiles.permute(0, 3, 5, 2, 4, 1).reshape(rows, columns).view(scales.dtype)
+    tiles = tiles.permute(0, 3, 5, 2, 4, 1)
+    return mark(tiles.reshape(rows, columns).view(scales.dtype), shuffled=True)
 
 
 def unshuffle_scales(b_scale_sh: Tensor, n: int, k: int) -> Tensor:
     """Undo `shuffle_scales` for an [n, k] weight, giving uint8 without the padding."""
     require_sizes(n, k)
     require_shuffled_scales(b_scale_sh, n, k)
-    return in_plain_order(b_scale_sh.view(torch.uint8), n, k)
+    require_layout("b_scale_sh", b_scale_sh, shuffled=True)
+    return mark(in_plain_order(b_scale_sh.view(torch.uint8), n, k), shuffled=False)
 
 
 def in_plain_order(shuffled: Tensor, n: int, k: int) -> Tensor:
@@ -129,6 +195,22 @@ def pack_weights(w: Tensor) -> tuple[Tensor, Tensor]:
     _require_weight_shape("w", w, VALUE_DTYPES, values_per_item=1)
     codes, scales = quantize(w)
     return shuffle_weight(codes), shuffle_scales(scales)
+
+
+def mark(tensor: Tensor, *, shuffled: bool) -> Tensor:
+    """Record the layout on the tensor. Copies and views of it have no mark."""
+    if not torch.compiler.is_compiling():
+        tensor.is_shuffled = shuffled  # type: ignore[attr-defined]
+    return tensor
+
+
+def require_layout(name: str, tensor: Tensor, *, shuffled: bool) -> None:
+    """Raise ValueError if the tensor is marked as being in the other layout."""
+    if getattr(tensor, "is_shuffled", shuffled) != shuffled:
+        wanted = (
+            "shuffled, as from `pack_weights`" if shuffled else "unshuffled, as from `quantize`"
+        )
+        raise ValueError(f"{name} is {'un' * shuffled}shuffled; it must be {wanted}")
 
 
 def require_dtype(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
@@ -171,6 +253,8 @@ def matching_codes(codes: Tensor, scales: Tensor) -> Tensor:
     """Return the codes as uint8 [..., k/2], or raise unless they belong with the scales."""
     require_dtype("codes", codes, CODE_DTYPES)
     require_dtype("scales", scales, SCALE_DTYPES)
+    require_layout("codes", codes, shuffled=False)
+    require_layout("scales", scales, shuffled=False)
     codes = codes.view(torch.uint8)
     if scales.ndim and codes.shape == (*scales.shape, BLOCK // 2):
         codes = codes.flatten(-2)

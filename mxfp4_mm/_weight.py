@@ -1,58 +1,150 @@
-"""What `MXFP4Linear.weight` gives to a parent module that reads it."""
+"""A packed weight, and the parameter through which the rest of torch sees it."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-READ_ONLY = "the weight of an MXFP4Linear is read-only; make a new layer with `from_linear`"
+from mxfp4_mm import _formats
+from mxfp4_mm._formats import BLOCK
+from mxfp4_mm._rotation import rotate
 
-_READ_THE_STORAGE = (
-    Tensor.tolist,
-    Tensor.numpy,
-    Tensor.__array__,
-    Tensor.__deepcopy__,
-    Tensor.__format__,
-    Tensor.__reduce_ex__,
-    Tensor.__repr__,
+_NOT_HELD = (
+    "the weight of an MXFP4Linear is read-only for values that MXFP4 cannot hold exactly; call "
+    "`model.dequantize()` first, or make a new layer with `from_linear`"
 )
-_WRITE_WITHOUT_AN_OP = (Tensor.__setitem__, Tensor.data.__set__)  # type: ignore[attr-defined]
+_READ_THE_STORAGE = (Tensor.tolist, Tensor.__deepcopy__, Tensor.__format__, Tensor.__repr__)
+_SHARE_THE_STORAGE = (Tensor.numpy, Tensor.__array__)
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_SET_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+
+
+class Packed(NamedTuple):
+    """A weight [n, k] in the kernels' layouts, padded, and the rotation that it expects."""
+
+    n: int
+    k: int
+    b_shuffle: Tensor
+    b_scale_sh: Tensor
+    rotation: Tensor | None = None
+
+    @classmethod
+    def from_quantized(cls, codes: Tensor, scales: Tensor, k: int) -> Self:
+        n, blocks = scales.shape
+        padded_n, padded_k = _formats.padded_sizes(n, k)
+        scales = scales.view(torch.uint8)
+        if (padded_n, padded_k) != (n, blocks * BLOCK):
+            more_blocks = padded_k // BLOCK - blocks
+            codes = nn.functional.pad(codes, (0, more_blocks * BLOCK // 2, 0, padded_n - n))
+            scales = nn.functional.pad(scales, (0, more_blocks, 0, padded_n - n))
+        return cls(n, k, _formats.shuffle_weight(codes), _formats.shuffle_scales(scales))
+
+    def to_quantized(self) -> tuple[Tensor, Tensor]:
+        blocks, sizes = -(-self.k // BLOCK), _formats.padded_sizes(self.n, self.k)
+        codes = _formats.unshuffle_weight(self.b_shuffle)[: self.n, : blocks * BLOCK // 2]
+        scales = _formats.unshuffle_scales(self.b_scale_sh, *sizes)[: self.n, :blocks]
+        codes, scales = (x.clone(memory_format=torch.contiguous_format) for x in (codes, scales))
+        return _formats.mark(codes, shuffled=False), _formats.mark(scales, shuffled=False)
+
+    def decode(self, dtype: torch.dtype) -> Tensor:
+        """The weight that an `nn.Linear` would need for the same result: the rotation is in it."""
+        if self.rotation is None:
+            return _formats.dequantize(*self.to_quantized(), dtype=dtype)[:, : self.k].contiguous()
+        values = _formats.dequantize(*self.to_quantized(), dtype=torch.float32)[:, : self.k]
+        return rotate(values, self.rotation.T).to(dtype)
+
+    def store(self, values: Tensor) -> None:
+        """Hold these values from now on, or raise if they would have to be rounded."""
+        if values.is_meta or _are_same(self.decode(values.dtype), values):
+            return
+        rotated = values if self.rotation is None else rotate(values.float(), self.rotation)
+        new = self.from_quantized(*_formats.quantize_padded(rotated), self.k)
+        if not _are_same(new._replace(rotation=self.rotation).decode(values.dtype), values):
+            raise RuntimeError(_NOT_HELD)
+        self.b_shuffle.copy_(new.b_shuffle)
+        self.b_scale_sh.copy_(new.b_scale_sh)
 
 
 class DecodedWeight(Tensor):
-    """A read-only tensor with a shape, dtype and device, whose values are decoded for each use.
+    """A frozen parameter, or a view of one, whose values are decoded for each use.
 
-    Most parents want only the dtype, as T5 does in every step.
+    Most parents want only the dtype, as T5 does in every step. A write goes back to the packed
+    tensors. These are the layer's buffers, so the parameter itself takes no memory.
     """
 
-    _decode: Callable[[], Tensor]
-    _bias: Tensor | None
+    packed: Callable[[], Packed]
+    bias: Tensor | None = None
+    _is_param = True  # makes it an instance of nn.Parameter
     _is_hf_initialized = True  # or transformers would fill it with random values after loading
 
-    def __new__(
-        cls,
-        decode: Callable[[], Tensor],
-        shape: tuple[int, int],
-        dtype: torch.dtype,
-        device: torch.device,
-        bias: Tensor | None,
+    def __new__(cls, like: Tensor, requires_grad: bool = False) -> Self:
+        """Take the shape, dtype and device. accelerate calls this as it moves a parameter."""
+        return cls._wrap(None, like, like.device)
+
+    @classmethod
+    def of(
+        cls, packed: Callable[[], Packed], dtype: torch.dtype, bias: Tensor | None = None
     ) -> Self:
-        weight = cls._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        weight._decode, weight._bias = decode, bias
+        now = packed()
+        weight = cls._make_wrapper_subclass(
+            cls, (now.n, now.k), dtype=dtype, device=now.b_shuffle.device
+        )
+        weight.packed, weight.bias = packed, bias
         return weight
+
+    @classmethod
+    def _wrap(cls, packed: Any, like: Tensor, device: torch.device) -> Self:
+        geometry = like.shape, like.stride(), like.storage_offset()
+        weight = cls._make_wrapper_subclass(cls, *geometry, dtype=like.dtype, device=device)
+        weight.packed = packed
+        return weight
+
+    def element_size(self) -> int:
+        """Counts of a model's memory find the packed tensors among its buffers."""
+        return 0
+
+    def _whole(self) -> Tensor:
+        if self.packed is None:
+            raise RuntimeError("this weight was moved without its layer; read `layer.weight` anew")
+        return self.packed().decode(self.dtype)
+
+    def _part_of(self, whole: Tensor) -> Tensor:
+        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def _decode(self) -> Tensor:
+        return self._part_of(self._whole())
+
+    def assign(self, values: Tensor) -> None:
+        """Stand for other values from now on, in their dtype."""
+        if values.shape != self.shape or values.device != self.device:
+            raise RuntimeError(_NOT_HELD)
+        _formats.require_dtype("the new weight", values, _formats.VALUE_DTYPES)
+        whole = self.packed().decode(values.dtype)
+        self._part_of(whole).copy_(values.detach())
+        if not _are_same(whole, self._whole().to(values.dtype)):  # or it is a mere cast
+            self.packed().store(whole)
+        with torch._C.DisableTorchFunctionSubclass():
+            _SET_DATA(self, self._wrap(self.packed, self._part_of(whole), self.device))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Seeing this method, torch's transformer layers call their children, not a fused op."""
-        if func in _READ_THE_STORAGE:
-            args = args[0]._decode(), *args[1:]
-        if func in _WRITE_WITHOUT_AN_OP and isinstance(args[0], cls):
-            raise RuntimeError(READ_ONLY)
+        if args and isinstance(weight := args[0], cls):
+            if func == _SET_DATA:
+                return weight.assign(args[1])
+            if func in _SET_REQUIRES_GRAD:
+                return weight if func is Tensor.requires_grad_ else None
+            if func in _READ_THE_STORAGE:
+                args = weight._decode(), *args[1:]
+            if func in _SHARE_THE_STORAGE:
+                array = func(weight._decode(), *args[1:], **(kwargs or {}))
+                array.flags.writeable = False
+                return array
         # Functions want the bias in the weight's dtype, and `from_linear` makes it bfloat16.
         for weight in tree_leaves((args, kwargs)):
-            if isinstance(weight, cls) and weight._bias is not None:
+            if isinstance(weight, cls) and weight.bias is not None:
                 args, kwargs = tree_map_only(Tensor, weight._cast_if_bias, (args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
@@ -61,19 +153,76 @@ class DecodedWeight(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is torch.ops.aten.detach.default:  # `weight.data` stays read-only
-            (weight,) = args
-            return cls(weight._decode, weight.shape, weight.dtype, weight.device, weight._bias)
+        kwargs = kwargs or {}
+        if func.is_view and isinstance(args[0], cls):
+            return args[0]._view(func, args[1:], kwargs)
         parameters = func._schema.arguments
-        given = dict(zip((p.name for p in parameters), args, strict=False)) | (kwargs or {})
-        written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
-        if any(isinstance(tensor, cls) for tensor in tree_leaves(written)):
-            raise RuntimeError(READ_ONLY)
-        args, kwargs = tree_map_only(cls, lambda weight: weight._decode(), (args, kwargs or {}))
-        return func(*args, **kwargs)
+        given = dict(zip((p.name for p in parameters), args, strict=False)) | kwargs
+        outputs = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
+        written = {id(w): (w, w._whole()) for w in tree_leaves(outputs) if isinstance(w, cls)}
+        if written and torch.Tag.inplace_view in func.tags:
+            raise RuntimeError(_NOT_HELD)
+
+        def values(weight: DecodedWeight) -> Tensor:
+            is_written = id(weight) in written
+            return weight._part_of(written[id(weight)][1]) if is_written else weight._decode()
+
+        args, kwargs = tree_map_only(cls, values, (args, kwargs))
+        result = func(*args, **kwargs)
+        for weight, whole in written.values():
+            weight.packed().store(whole)
+        return outputs[0] if written and isinstance(result, Tensor) else result
+
+    def _view(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """A view is as lazy as the weight, so that a write through it is seen."""
+        if func is torch.ops.aten.detach.default:
+            return self._wrap(self.packed, self, self.device)
+        n, k, *_ = self.packed()
+        with torch.utils._python_dispatch._disable_current_modes():
+            stand_in = self._part_of(torch.empty(n, k, dtype=self.dtype, device="meta"))
+            views = func(stand_in, *args, **kwargs)
+        if any(view.dtype != self.dtype for view in tree_leaves(views)):
+            return func(self._decode(), *args, **kwargs)
+        return tree_map_only(Tensor, lambda view: self._wrap(self.packed, view, self.device), views)
 
     def _cast_if_bias(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.dtype) if tensor is self._bias else tensor
+        return tensor.to(self.dtype) if tensor is self.bias else tensor
+
+    # torch.compile and torch.export take a parameter apart into plain tensors.
+    b_shuffle = property(lambda self: self.packed().b_shuffle)
+    b_scale_sh = property(lambda self: self.packed().b_scale_sh)
+    rotation = property(lambda self: self.packed().rotation)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        n, k, *tensors = self.packed()
+        names = [name for name, x in zip(Packed._fields[2:], tensors, strict=True) if x is not None]
+        return names, (n, k, self.dtype, self.storage_offset())
+
+    @staticmethod
+    def __tensor_unflatten__(
+        tensors: dict[str, Tensor], settings: tuple[Any, ...], shape: Any, strides: Any
+    ) -> "DecodedWeight":
+        return _rebuild(tensors, settings, shape, strides)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        names, settings = self.__tensor_flatten__()
+        tensors = {name: getattr(self, name) for name in names}
+        return _rebuild, (tensors, settings, tuple(self.shape), self.stride())
+
+
+def _rebuild(
+    tensors: dict[str, Tensor], settings: tuple[Any, ...], shape: Any, strides: Any
+) -> DecodedWeight:
+    n, k, dtype, offset = settings
+    packed = Packed(n, k, **tensors)
+    weight = DecodedWeight._make_wrapper_subclass(
+        DecodedWeight, shape, strides, offset, dtype=dtype, device=packed.b_shuffle.device
+    )
+    weight.packed = lambda: packed
+    return weight
+
+
+torch.serialization.add_safe_globals([_rebuild])
 
 
 class TracedWeight(Tensor):
@@ -83,3 +232,7 @@ class TracedWeight(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
+
+
+def _are_same(first: Tensor, second: Tensor) -> bool:
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())

@@ -14,15 +14,18 @@ from mxfp4_mm._models.conversion import convert
 __all__ = ["convert", "load_pretrained"]
 
 
-def load_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> nn.Module:
+def load_pretrained(
+    folder_or_name: str | os.PathLike[str], *, verbose: bool = True, **options: Any
+) -> nn.Module:
     """Open a checkpoint of Quark, compressed-tensors or this package as a transformers model.
 
     The options are those of transformers' `from_pretrained`. Nothing is quantised again.
+    `verbose` prints a summary.
     """
     optional.require_transformers()
     from mxfp4_mm._models import loading
 
-    return loading.load(folder_or_name, options)
+    return loading.load(folder_or_name, verbose, options)
 
 
 optional.register_with_transformers()

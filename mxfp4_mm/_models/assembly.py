@@ -1,184 +1,136 @@
 """Putting a checkpoint's quantised layers into a model, around transformers' loading of it.
 
-The model starts on the meta device. Each quantised layer is replaced by a holder of the tensors
-as they are stored, which transformers fills, and then by an `MXFP4Linear`. So no quantised weight
-ever exists in bfloat16.
+The model starts on the meta device, where each quantised layer is replaced by a stand-in.
+transformers places and splits the model, and loads the tensors that we have not claimed. Then each
+stand-in reads its own, so that no quantised weight ever exists in bfloat16.
 """
 
+import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.core_model_loading import WeightRenaming
+from transformers.integrations.accelerate import get_device
 
-from mxfp4_mm._formats import BLOCK
-from mxfp4_mm._linear import MXFP4Linear, linear_weight
-from mxfp4_mm._models import layers, rotation
-from mxfp4_mm._models.checkpoint import Layer, LayerOptions, Reader, Tensors, lacking, unsupported
-from mxfp4_mm._models.naming import stored_layers
-from mxfp4_mm._models.rotation import Rotation
+from mxfp4_mm._models import layers, rotation, unused
+from mxfp4_mm._models.checkpoint import LayerOptions, Tensors, unsupported
+from mxfp4_mm._models.scaling import ScaledActivation
+from mxfp4_mm._models.splitting import Share
+from mxfp4_mm._models.unloaded import Read, UnloadedLinear
+from mxfp4_mm._rotation import Rotation
 
-_BYTES = {"U8": torch.uint8}
-_SCALE_DTYPES = {"U8": torch.uint8, "F8_E8M0": torch.float8_e8m0fnu}
-
-
-class _Holder(nn.Module):
-    """One layer's tensors, under the checkpoint's names."""
-
-    weight_scale: Tensor
-    bias: Tensor | None
-
-    def __init__(
-        self, layer: Layer, options: LayerOptions, codes_name: str, tensors: Tensors
-    ) -> None:
-        super().__init__()
-        weight = linear_weight(layer.module)
-        (n, self.in_features), self.dtype = weight.shape, options.dtype or weight.dtype
-        self.options, self.codes_name = options, codes_name
-        blocks = -(-self.in_features // BLOCK)
-        for name, shape, dtypes in (
-            (codes_name, [n, blocks * BLOCK // 2], _BYTES),
-            ("weight_scale", [n, blocks], _SCALE_DTYPES),
-        ):
-            dtype = _stored_dtype(tensors, f"{layer.stored_name}.{name}", shape, dtypes)
-            self.register_buffer(name, weight.new_empty(shape, dtype=dtype))
-        self.register_buffer(
-            "bias", None if layer.module.bias is None else weight.new_empty(n, dtype=self.dtype)
-        )
-        if codes_name != "weight":
-            self.weight = weight  # on the meta device, for parents that initialise it
-
-    def into_layer(self) -> MXFP4Linear:
-        layer = MXFP4Linear.from_quantized(
-            self.get_buffer(self.codes_name),
-            self.weight_scale,
-            self.bias,
-            in_features=self.in_features,
-            dtype=self.dtype,
-            activations=self.options.activations,
-            exact=self.options.exact,
-        )
-        self._buffers.clear()  # so that only one layer at a time is held twice
-        return layer
+_CLAIMED = "mxfp4_mm_claimed"
+_LARGEST_UNSHARED_ROTATION = 256  # safetensors cannot save a state in which layers share one
 
 
 class Assembly:
-    """Prepares a model on the meta device when made, and completes it in `finish`."""
+    """Collects what a model needs beyond transformers' loading, and adds it at the right moment."""
 
-    def __init__(self, model: Any, reader: Reader | None, tensors: Tensors) -> None:
-        """Without a reader, the checkpoint must be a bare state dict of `MXFP4Linear` layers."""
-        found = stored_layers(model, tensors)
-        self._rotations = _shared(reader.rotations(found, tensors)) if reader else {}
-        for name, turn in self._rotations.items():
-            if (k := linear_weight(model.get_submodule(name)).shape[1]) % len(turn.matrix):
-                raise ValueError(f"{name} has {k} inputs, but a rotation of {len(turn.matrix)}")
-        found = [layer for layer in found if layers.is_linear(layer.module)]
-        self._new = _holders(found, reader, tensors) if reader else _bare_layers(found, tensors)
-        layers.replace(model, self._new)
-        layers.untie(model, set(self._new.values()))
+    def __init__(self, model: Any, tensors: Tensors) -> None:
+        self.model, self.tensors = model, tensors
+        self.stand_ins: dict[str, Any] = {}  # by name; each has `fill(device)` until it is filled
+        self.rotations: dict[str, Rotation] = {}  # by the name of the layer
+        self.scaled_activations: dict[str, ScaledActivation] = {}
+        self._kept_in_float32 = list(model._get_dtype_plan(model.dtype))
+        self._shapes: dict[str, torch.Size] = {}
+
+    def add(self, names: Sequence[str], stand_in: nn.Module) -> None:
+        layers.replace(self.model, names, stand_in)
+        self.stand_ins[names[0]] = stand_in
+
+    def add_linear(self, names: Sequence[str], options: LayerOptions, read: Read | None) -> None:
+        if self.keeps_float32(f"{names[0]}.weight"):
+            options = dataclasses.replace(options, dtype=torch.float32)
+        linear = self.model.get_submodule(names[0])
+        self.add(names, UnloadedLinear(names[0], linear, options, read))
+
+    def keeps_float32(self, parameter_name: str) -> bool:
+        """Whether the model would keep this in float32, as its results overflow a narrower type."""
+        patterns = (pattern.replace("*", ".*") for pattern in self._kept_in_float32)
+        return any(re.search(pattern, parameter_name) for pattern in patterns)
+
+    def start(self, *, allow_unused: bool) -> None:
+        """Call this once all is added, and before transformers loads anything."""
+        model = self.model
+        layers.untie(model, self.stand_ins.values())
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        model._keys_to_ignore_on_load_unexpected = {
-            *(model._keys_to_ignore_on_load_unexpected or ()),
-            *(f"^{re.escape(name)}$" for name in tensors.read_names),
-        }
+        ignored = model._keys_to_ignore_on_load_unexpected or ()
+        model._keys_to_ignore_on_load_unexpected = {*ignored, _CLAIMED}
+        # A quantiser has no hook between the loading and the dispatch to devices.
+        _after(model, "_move_missing_keys_from_meta_to_device", self._fill)
+        if not allow_unused:
+            _after(
+                model,
+                "_adjust_missing_and_unexpected_keys",
+                lambda report: unused.require_harmless(model, report.unexpected_keys),
+            )
 
-    def finish(self, model: nn.Module) -> None:
-        self._require_loaded(model)
-        holders = [new for new in self._new.values() if isinstance(new, _Holder)]
-        layers.replace(model, {holder: holder.into_layer() for holder in holders})
-        placed: dict[tuple[Rotation, torch.device], Rotation] = {}
-        for name, turn in self._rotations.items():
-            layer = model.get_submodule(name)
-            weight = linear_weight(layer)
-            device = turn.matrix.device if weight.is_meta else weight.device  # it is offloaded
-            if (turn, device) not in placed:
-                placed[turn, device] = Rotation(turn.matrix.to(device), turn.divisor)
-            rotation.attach(layer, placed[turn, device])
+    def renaming(self) -> WeightRenaming:
+        """The step that keeps transformers from the tensors that we read ourselves."""
+        return _HideClaimed(self.tensors.claimed)
 
-    def _require_loaded(self, model: nn.Module) -> None:
+    def require_complete(self) -> None:
         # Some versions of transformers check no shapes once a quantiser is involved.
-        for name, tensor in model.state_dict().items():
-            if tensor.shape != (shape := self._shapes[name]):
-                raise _wrong_shape(name, tensor.shape, shape)
-        ours = set(self._new.values())
-        for prefix, module in model.named_modules():
-            for name, tensor in module.named_buffers(prefix) if module in ours else ():
-                if tensor.is_meta:
-                    raise ValueError(f"{name} was offloaded; device_map must keep it on a device")
-                if not getattr(tensor, "_is_hf_initialized", False):
-                    raise lacking(name)
-
-
-def _holders(
-    found: Sequence[Layer], reader: Reader, tensors: Tensors
-) -> dict[nn.Module, nn.Module]:
-    holders: dict[nn.Module, nn.Module] = {}
-    for layer in found:
-        name, module = layer.stored_name, layer.module
-        has_scales = f"{name}.weight_scale" in tensors.dtypes
-        if options := reader.options(layer):
-            if layers.has_own_forward(module):
-                raise unsupported(
-                    f"{name} quantised, a {type(module).__name__} with its own forward"
-                )
-            if not has_scales:
+        for name, tensor in self.model.state_dict().items():
+            if tensor.shape != (shape := self._shapes.get(name, tensor.shape)):
                 raise ValueError(
-                    f"the configuration calls {name} quantised, but the checkpoint lacks "
-                    f"{name}.weight_scale"
+                    f"the checkpoint's {name} has shape {list(tensor.shape)}, "
+                    f"but its configuration calls for {list(shape)}"
                 )
-            holders[module] = _Holder(layer, options, reader.codes_name, tensors)
-        elif has_scales:
-            raise ValueError(f"{name} is quantised, but the configuration does not say how")
-    return holders
+        for name, layer in layers.named(self.model, layers.QUANTISED).items():
+            if any(tensor.is_meta for tensor in layer.buffers()):
+                raise ValueError(f"{name} was offloaded; do not give offload_buffers=True")
+
+    def _fill(self, missing_keys: Any, device_map: Any, *unused: Any) -> None:
+        def device(name: str) -> torch.device:
+            return torch.device(get_device(device_map, f"{name}.weight", valid_torch_device=True))
+
+        present = layers.named(self.model, nn.Module)  # a stage of a pipeline has only some
+        for name, stand_in in self.stand_ins.items():
+            if name in present and hasattr(stand_in, "fill"):
+                stand_in.fill(device(name))
+        placed: list[Rotation] = []
+        for name in filter(present.__contains__, self.rotations):
+            layer, turn = present[name], _placed(self.rotations[name], device(name), placed)
+            share = getattr(layer, "_share", None) or Share.of(layer.weight)
+            share.require_whole_blocks(name, layer.in_features, len(turn.matrix))
+            rotation.attach(layer, turn)
+        for name in filter(present.__contains__, self.scaled_activations):
+            if (getattr(self.model, "_tp_size", None) or 1) > 1:
+                raise unsupported(f"scales for the output of {name}, under tensor parallelism")
+            layers.replace(self.model, [name], self.scaled_activations[name].to(device(name)))
 
 
-def _bare_layers(found: Sequence[Layer], tensors: Tensors) -> dict[nn.Module, nn.Module]:
-    new: dict[nn.Module, nn.Module] = {}
-    for _, name, module in found:
-        if f"{name}.b_shuffle" in tensors.dtypes:
-            weight = linear_weight(module)
-            n, k = weight.shape
-            new[module] = MXFP4Linear(k, n, module.bias is not None, "meta", weight.dtype)
-            for key in ("b_shuffle", "b_scale_sh"):
-                shape = new[module].get_buffer(key).shape
-                _stored_dtype(tensors, f"{name}.{key}", shape, _BYTES)
-        elif f"{name}.weight_scale" in tensors.dtypes:
-            raise ValueError(f"{name} is quantised, but config.json has no quantization_config")
-    if not new:
-        raise ValueError(
-            "the checkpoint is not quantised; open it with transformers, and give the model to "
-            "mxfp4_mm.convert"
-        )
-    return new
+class _HideClaimed(WeightRenaming):
+    def __init__(self, claimed: set[str]) -> None:
+        super().__init__(_CLAIMED, _CLAIMED)
+        self._claimed = claimed
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        return _CLAIMED if source_key in self._claimed else source_key, None
 
 
-def _stored_dtype(
-    tensors: Tensors, name: str, shape: Sequence[int], dtypes: dict[str, torch.dtype]
-) -> torch.dtype:
-    """Check a tensor before it is loaded, as transformers would convert any dtype by value."""
-    if name not in tensors.dtypes:
-        raise lacking(name)
-    if tensors.dtypes[name] not in dtypes:
-        raise unsupported(f"{name} stored as {tensors.dtypes[name]}")
-    if tensors.shapes[name] != list(shape):
-        raise _wrong_shape(name, tensors.shapes[name], shape)
-    return dtypes[tensors.dtypes[name]]
+def _after(model: Any, method_name: str, callback: Callable[..., None]) -> None:
+    """After the model's next call of this method, call back with the same arguments."""
+    method = getattr(model, method_name)
+
+    def wrapped(*arguments: Any) -> None:
+        delattr(model, method_name)
+        method(*arguments)
+        callback(*arguments)
+
+    setattr(model, method_name, wrapped)
 
 
-def _wrong_shape(name: str, shape: Sequence[int], wanted: Sequence[int]) -> ValueError:
-    return ValueError(
-        f"the checkpoint's {name} has shape {list(shape)}, "
-        f"but its configuration calls for {list(wanted)}"
-    )
-
-
-def _shared(rotations: dict[str, Rotation]) -> dict[str, Rotation]:
-    """Keep one of each matrix, where a checkpoint stores a copy for every layer."""
-    distinct: list[Rotation] = []
-    for name, new in rotations.items():
-        same = (r for r in distinct if r.divisor == new.divisor and r.matrix.equal(new.matrix))
-        rotations[name] = next(same, new)
-        if rotations[name] is new and new not in distinct:
-            distinct.append(new)
-    return rotations
+def _placed(wanted: Rotation, device: torch.device, placed: list[Rotation]) -> Rotation:
+    """A copy on the device. Of a large matrix there is only one, however many layers use it."""
+    matrix: Tensor = wanted.matrix.to(device)
+    if len(matrix) <= _LARGEST_UNSHARED_ROTATION:
+        return Rotation(matrix, 1.0)
+    same = (x for x in placed if x.matrix.device == matrix.device and x.matrix.equal(matrix))
+    if not (found := next(same, None)):
+        placed.append(found := Rotation(matrix, 1.0))
+    return found

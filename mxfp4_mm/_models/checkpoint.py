@@ -1,18 +1,23 @@
 """A checkpoint's tensors, and the terms in which each producer's reader describes them."""
 
+import abc
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from mxfp4_mm._formats import Activations
-from mxfp4_mm._models.rotation import Rotation
+from mxfp4_mm._models.splitting import Share
+from mxfp4_mm._rotation import Rotation
 
 Settings = Mapping[str, Any]  # a part of config.json
+
+_SCALES_NAMES = ("weight_scale", "weight_quantizer.scale")
+_CACHE_SCALES = re.compile(r"\.([kv]_proj\.output(_|_quantizer\.)|(k|v|kv)_)(scale|zero_point)$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Layer(NamedTuple):
     name: str  # in the model
     stored_name: str  # before its tensors' names in the checkpoint
     module: nn.Module
+    is_reshaped: bool = False  # whether transformers splits or joins the stored weight
 
     @property
     def names(self) -> tuple[str, str]:
@@ -43,7 +49,8 @@ class Tensors:
     def __init__(self, files: Sequence[str]) -> None:
         self.dtypes: dict[str, str] = {}  # in safetensors' spelling, such as "U8"
         self.shapes: dict[str, list[int]] = {}
-        self.read_names: set[str] = set()
+        self.claimed: set[str] = set()  # those that transformers must leave to us
+        self._rotations: dict[tuple[str, float | None], Rotation] = {}
         self._files: dict[str, str] = {}
         for file in files:
             if not file.endswith(".safetensors"):
@@ -54,25 +61,84 @@ class Tensors:
                 raise ValueError(f"{file} is damaged or incomplete: {error}") from error
             with opened:
                 for name in opened.keys():  # noqa: SIM118  (it cannot be iterated)
+                    if name in self._files:
+                        raise ValueError(f"{name} is in both {self._files[name]} and {file}")
                     header, self._files[name] = opened.get_slice(name), file
                     self.dtypes[name], self.shapes[name] = header.get_dtype(), header.get_shape()
 
-    def read(self, name: str) -> Tensor:
+    def is_float(self, name: str) -> bool:
+        return self.dtypes.get(name) in ("BF16", "F16", "F32")
+
+    def scales_of(self, layer_name: str) -> str | None:
+        """The name of the scales of this layer's weight, if it has any."""
+        names = (f"{layer_name}.{last}" for last in _SCALES_NAMES)
+        return next(filter(self.dtypes.__contains__, names), None)
+
+    def claim(self, name: str, shape: Sequence[int], dtypes: Collection[str]) -> str:
+        """Check a tensor that we will read later, and return its name."""
+        if name not in self.dtypes:
+            raise lacking(name)
+        if self.dtypes[name] not in dtypes:
+            raise unsupported(f"{name} stored as {self.dtypes[name]}")
+        if self.shapes[name] != list(shape):
+            raise ValueError(
+                f"the checkpoint's {name} has shape {self.shapes[name]}, "
+                f"but its configuration calls for {list(shape)}"
+            )
+        self.claimed.add(name)
+        return name
+
+    def drop_cache_scales(self) -> None:
+        """Leave out the scales of an FP8 cache of keys and values, as ours is not rounded."""
+        self.claimed.update(filter(_CACHE_SCALES.search, self.dtypes))
+
+    def view(self, name: str, share: Share | None = None) -> Tensor:
+        """The tensor, or a share of it, as a view of the file. Its pages go when it does."""
         if name not in self._files:
             raise lacking(name)
-        self.read_names.add(name)
+        self.claimed.add(name)
         with torch.device("cpu"), safe_open(self._files[name], "pt") as opened:
-            return opened.get_tensor(name).clone()
+            return opened.get_tensor(name) if share is None else share.take(opened.get_slice(name))
+
+    def read(
+        self, name: str, share: Share | None = None, device: torch.device | str = "cpu"
+    ) -> Tensor:
+        return self.view(name, share).to(device, copy=True, memory_format=torch.contiguous_format)
+
+    def rotation(self, name: str, divisor: float | None = None) -> Rotation:
+        """Read a rotation. Booleans stand for the signs of a Hadamard matrix."""
+        if (name, divisor) not in self._rotations:
+            matrix = self.read(name)
+            if matrix.dtype == torch.bool:
+                matrix = matrix.to(torch.int8) * 2 - 1
+            elif not matrix.is_floating_point() and not (matrix.abs() == 1).all():
+                raise unsupported(f"{name} stored as {self.dtypes[name]}, and not as signs")
+            try:
+                new = Rotation(matrix, divisor)
+            except ValueError as error:
+                raise ValueError(f"{name} cannot be used: {error}") from error
+            # Some checkpoints store a copy of one large matrix for every layer.
+            same = (x for x in self._rotations.values() if x.matrix.equal(new.matrix))
+            self._rotations[name, divisor] = next(same, new)
+        return self._rotations[name, divisor]
 
 
-class Reader(Protocol):
+class Reader(abc.ABC):
     """One producer's `quantization_config`. Making one refuses what we cannot honour."""
 
-    codes_name: str  # of layer X's codes, after "X."
+    codes_name = "weight"  # of layer X's codes, after "X."
+    has_fp8_cache = False
 
+    def prepare(self, layers: Sequence[Layer], tensors: Tensors) -> None:
+        """Check the configuration against the tensors, and claim those that nothing will need."""
+        if self.has_fp8_cache:
+            tensors.drop_cache_scales()
+
+    @abc.abstractmethod
     def options(self, layer: Layer) -> LayerOptions | None:
         """How this linear layer computes, or None if it is not quantised."""
 
+    @abc.abstractmethod
     def rotations(self, layers: Sequence[Layer], tensors: Tensors) -> dict[str, Rotation]:
         """The rotation of each layer's input that has one, by the layer's name in the model."""
 

@@ -1,6 +1,5 @@
 """Reading the configuration of a checkpoint in the compressed-tensors format."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -10,13 +9,14 @@ from mxfp4_mm._formats import BLOCK
 from mxfp4_mm._models.checkpoint import (
     Layer,
     LayerOptions,
+    Reader,
     Settings,
     Tensors,
     expressions,
     require_settings,
     unsupported,
 )
-from mxfp4_mm._models.rotation import Rotation
+from mxfp4_mm._rotation import Rotation
 
 _MXFP4 = {
     "type": "float",
@@ -31,7 +31,7 @@ _HADAMARD_TYPES = ("hadamard", "random-hadamard")
 _IN_THE_WEIGHTS = ("weight_input", "weight_output")  # such a transform leaves nothing to run
 
 
-class CompressedTensorsReader:
+class CompressedTensorsReader(Reader):
     codes_name = "weight_packed"
 
     def __init__(self, config: Settings) -> None:
@@ -41,8 +41,9 @@ class CompressedTensorsReader:
             for name, group in config["config_groups"].items()
             for target in group["targets"]
         }
-        if config.get("kv_cache_scheme"):
-            raise unsupported("a quantised KV cache")
+        if cache := config.get("kv_cache_scheme"):
+            require_settings("a KV cache that is not FP8", cache, {"type": "float", "num_bits": 8})
+            self.has_fp8_cache = True
         if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
             raise unsupported(f"sparse weights ({config['sparsity_config']['format']})")
         expressions([*self._ignored, *self._by_target])  # refuses a malformed one now
@@ -112,10 +113,14 @@ def _matches(layer: Layer, targets: Iterable[str]) -> list[str]:
 
 
 def _rotation(prefix: str, scheme: Settings, use: Settings, tensors: Tensors) -> Rotation:
-    matrix = tensors.read(f"{prefix}.weight")
     if scheme["type"] not in _HADAMARD_TYPES:
-        return Rotation(matrix)  # already inverted, if it should be
+        return tensors.rotation(f"{prefix}.weight", 1.0)  # already inverted, if it should be
+    size = tensors.shapes.get(f"{prefix}.weight") or [1]
+    stored = tensors.rotation(f"{prefix}.weight", size[0] ** 0.5)
+    if not scheme.get("randomize") and not use.get("inverse"):
+        return stored
+    matrix = stored.matrix
     if scheme.get("randomize"):
         order = tensors.read(f"{prefix}.perm")
         matrix = matrix[order][:, order]
-    return Rotation(matrix.T if use.get("inverse") else matrix, math.sqrt(len(matrix)))
+    return Rotation(matrix.T if use.get("inverse") else matrix, 1.0)

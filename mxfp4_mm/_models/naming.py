@@ -12,7 +12,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from mxfp4_mm._models.checkpoint import Layer, Tensors, unsupported
 
-_WEIGHT_NAMES = ("weight", "weight_packed", "b_shuffle")
+_WEIGHT_NAMES = ("weight", "weight_packed", "b_shuffle", "scales")
 _QUANTISED_EXPERTS = re.compile(r"(^|\.)experts\.(\d+\..*|\w+)_(scale|scales|blocks)$")
 
 
@@ -25,8 +25,14 @@ def stored_layers(model: Any, tensors: Tensors) -> list[Layer]:
     steps = get_model_conversion_mapping(model)
     renamings = [step for step in steps if isinstance(step, WeightRenaming)]
     converters = [step for step in steps if isinstance(step, WeightConverter)]
-    known = model.base_model_prefix, model.state_dict()
-    stored_names: dict[str, Any] = {}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    # An activation has no weight, but its scales are renamed as a weight would be.
+    known = (
+        model.base_model_prefix,
+        {f"{name}.weight": True for name in modules} | model.state_dict(),
+    )
+    stored_names: dict[str, str] = {}
+    reshaped: set[str] = set()
     for key in tensors.dtypes:
         stored_name, _, last = key.rpartition(".")
         if last not in _WEIGHT_NAMES:
@@ -35,13 +41,15 @@ def stored_layers(model: Any, tensors: Tensors) -> list[Layer]:
         renamed, pattern = rename_source_key(weight, renamings, converters, *known)
         if renamed not in known[1]:  # transformers then tries the name as it stands
             renamed, pattern = rename_source_key(weight, [], [], *known)
-        if pattern and f"{stored_name}.weight_scale" in tensors.dtypes:
+        if pattern and tensors.scales_of(stored_name):
             raise unsupported(
                 f"a quantised layer that transformers splits or joins ({stored_name})"
             )
         parts = next((c.target_patterns for c in converters if pattern in c.source_patterns), [""])
-        stored_names |= {renamed.replace(parts[0], part): stored_name for part in parts}
+        targets = [renamed.replace(parts[0], part) for part in parts]
+        stored_names |= dict.fromkeys(targets, stored_name)
+        reshaped.update(targets if pattern else ())
     return [
-        Layer(name, stored_names.get(f"{name}.weight", name), module)
-        for name, module in model.named_modules(remove_duplicate=False)
+        Layer(name, stored_names.get(key := f"{name}.weight", name), module, key in reshaped)
+        for name, module in modules.items()
     ]

@@ -1,8 +1,7 @@
 """The quantiser through which transformers saves and loads our layers. Importing registers it."""
 
-import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,11 +10,14 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from mxfp4_mm._models import saved
+from mxfp4_mm._formats import BLOCK
+from mxfp4_mm._models import layers, prequantised, saved, saving
 from mxfp4_mm._models.assembly import Assembly
 from mxfp4_mm._models.checkpoint import Reader, Settings, Tensors, unsupported
 from mxfp4_mm._models.compressed_tensors import CompressedTensorsReader
 from mxfp4_mm._models.quark import QuarkReader
+
+_BYTES_PER_WEIGHT = 1 / 2 + 1 / BLOCK
 
 
 @register_quantization_config(saved.METHOD)
@@ -33,25 +35,41 @@ class Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Sequence[str] | None = None, **unused: Any
     ) -> None:
+        if (getattr(getattr(model.config, "distributed_config", None), "dp_size", 1) or 1) > 1:
+            raise ValueError("FSDP cannot shard MXFP4 layers as they load; use tp_size or ep_size")
         settings = self.quantization_config.to_dict()
         reader = reader_for(settings.get("source", settings))
-        self._assembly = Assembly(model, reader, Tensors(checkpoint_files or ()))
+        self._assembly = Assembly(model, Tensors(checkpoint_files or ()))
+        prequantised.prepare(self._assembly, reader)
+        self._assembly.start(allow_unused=False)
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> Any:
+        assembly = getattr(self, "_assembly", None)  # none while an adapter is loaded
+        return [assembly.renaming(), *weight_conversions] if assembly else weight_conversions
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """So that `device_map="auto"` counts on packed sizes."""
+        owner, _, last = param_name.rpartition(".")
+        is_packed = "bias" not in last and hasattr(model.get_submodule(owner), "fill")
+        return _BYTES_PER_WEIGHT if is_packed else param.element_size()
 
     def _process_model_after_weight_loading(self, model: Any, **unused: Any) -> Any:
-        self._assembly.finish(model)
+        self._assembly.require_complete()
+        del self._assembly
         model.is_quantized = False  # or transformers would refuse `half()` and `float()`
+        for config in saving.configs(model.config):
+            vars(config).pop("quantization_config", None)
+            vars(config).pop("_is_quantized", None)  # some models would compute in another way
+        vars(model).pop("hf_quantizer")
         adopt(model)
         return model
-
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        return saved.tensors_to_save(model), {}
 
     def is_serializable(self) -> bool:
         return True
 
     @property
     def is_trainable(self) -> bool:
-        return False
+        return True
 
     @property
     def is_compileable(self) -> bool:
@@ -62,6 +80,10 @@ def reader_for(settings: Settings | None) -> Reader | None:
     """Read a `quantization_config`, or raise an error that names what we cannot honour in it."""
     if not settings:
         return None
+    if not isinstance(settings, Mapping):
+        raise ValueError(
+            f"quantization_config in config.json is {settings!r}; it must be an object"
+        )
     method = settings.get("quant_method")
     try:
         if method == saved.METHOD:
@@ -81,7 +103,8 @@ def adopt(model: Any) -> None:
     """Record the model's MXFP4 layers in its configuration, and take charge of saving them."""
     if saved.has_our_layers(model):
         require_no_other_method(model)
-        model.config.quantization_config = Config(**saved.describe(model, model.dtype))
+        layers.untie(model)
+        model.config.quantization_config = Config(**saved.describe(model))
         model.hf_quantizer = Quantizer(model.config.quantization_config)
     elif _method(model) == saved.METHOD:  # as when it was built from a converted model's config
         del model.config.quantization_config
@@ -101,23 +124,4 @@ def _method(model: Any) -> str | None:
     return getattr(settings, "quant_method", None)
 
 
-def _adopt_before_saving() -> None:
-    """Wrap `save_pretrained`, which changes nothing for a model that has none of our layers.
-
-    Layers swapped by hand, or by converting a part of the model, would otherwise come back from a
-    save as random weights: transformers asks a quantiser only if the model has one already.
-    """
-    save_pretrained = PreTrainedModel.save_pretrained
-
-    @functools.wraps(save_pretrained)
-    def adopt_and_save(model: Any, *arguments: Any, **options: Any) -> Any:
-        adopt(model)
-        if _method(model) == saved.METHOD:
-            # The original format may join layers, of which we may have quantised only some.
-            options["save_original_format"] = False
-        return save_pretrained(model, *arguments, **options)
-
-    PreTrainedModel.save_pretrained = adopt_and_save  # type: ignore[method-assign, assignment]
-
-
-_adopt_before_saving()
+PreTrainedModel.save_pretrained = saving.wrap(PreTrainedModel.save_pretrained, adopt)  # type: ignore[method-assign]

@@ -1,45 +1,51 @@
 """Reading the configuration of a checkpoint from AMD's Quark."""
 
-import math
+import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-import torch
 from torch import nn
 
 from mxfp4_mm._formats import BLOCK
 from mxfp4_mm._models.checkpoint import (
     Layer,
     LayerOptions,
+    Reader,
     Settings,
     Tensors,
     expressions,
     require_settings,
     unsupported,
 )
-from mxfp4_mm._models.rotation import Rotation
+from mxfp4_mm._rotation import Rotation
 
 _MXFP4 = {"dtype": "fp4", "qscheme": "per_group", "group_size": BLOCK, "scale_format": "e8m0"}
 _OUR_ROUNDING = {"is_dynamic": True, "scale_calculation_mode": "even", "round_method": "half_even"}
-# These only choose better weights, and leave nothing to do at run time.
+# These only choose better weights. AWQ may also store scales for an activation's output.
 _OFFLINE_ALGORITHMS = ("autoround", "autosmoothquant", "awq", "gptaq", "gptq", "qronos", "smooth")
+_SHARED_ROTATION = re.compile(r"(?:^|\.)shared_input_rotation_(\d+)$")
 
 
-class QuarkReader:
-    codes_name = "weight"
-
+class QuarkReader(Reader):
     def __init__(self, config: Settings) -> None:
         export = config.get("export") or {}
         require_settings("weights that are not packed", export, {"weight_format": "real_quantized"})
-        if config.get("kv_cache_quant_config") or export.get("kv_cache_group"):
-            raise unsupported("a quantised KV cache")
+        cached = config.get("kv_cache_quant_config") or {}
+        for pattern, scheme in cached.items():
+            if not _has_fp8_output(scheme):
+                raise unsupported(f"a KV cache that is not FP8 ({pattern})")
+        cached = {*cached, *(export.get("kv_cache_group") or ())}
+        self.has_fp8_cache = bool(cached)
         if config.get("softmax_quant_spec"):
             raise unsupported("a quantised softmax")
         self._excluded = config.get("exclude") or []
         self._excluded_expressions = expressions(self._excluded)  # vLLM reads these too
         self._default = _options("its layers", config["global_quant_config"])
         self._by_name, self._by_type = (
-            {key: _options(key, scheme) for key, scheme in (config.get(table) or {}).items()}
+            {
+                key: _options(key, scheme, is_cached=key in cached)
+                for key, scheme in (config.get(table) or {}).items()
+            }
             for table in ("layer_quant_config", "layer_type_quant_config")
         )
         self._rotation: Settings = {}
@@ -47,6 +53,8 @@ class QuarkReader:
         for algorithm in algorithms if isinstance(algorithms, list) else [algorithms]:
             if algorithm["name"] == "rotation":
                 self._rotation = algorithm
+            elif algorithm["name"] == "quarot":  # the older name, with other defaults
+                self._rotation = {"r1": True, "r4": True} | algorithm
             elif algorithm["name"] not in _OFFLINE_ALGORITHMS:
                 raise unsupported(f"the transform {algorithm['name']!r}")
         if self._rotation.get("r3"):
@@ -67,28 +75,45 @@ class QuarkReader:
         )
 
     def rotations(self, layers: Sequence[Layer], tensors: Tensors) -> dict[str, Rotation]:
-        listed = (self._rotation.get("online_config") or {}).get("online_rotation_layers") or []
-        rotations = {}
+        shared = {int(m[1]): m.string for m in map(_SHARED_ROTATION.search, tensors.dtypes) if m}
+        tensors.claimed.update(shared.values() if self._rotation else ())
+        rotations, due = {}, self._rotated_layers()
         for layer in layers:
-            is_r4 = self._rotation.get("r4") and layer.name.endswith("down_proj")
-            is_due = is_r4 or any(name in listed for name in layer.names)
             key = f"{layer.stored_name}.input_rotation"
-            if key in tensors.dtypes or (is_due and self.options(layer)):
-                matrix = tensors.read(key)
-                if not matrix.is_floating_point() and matrix.dtype != torch.int8:
-                    raise unsupported(f"{key} stored as {matrix.dtype}")
-                # A trained matrix is stored as it is, and a Hadamard matrix as its signs.
-                divisor = 1.0 if matrix.is_floating_point() else math.sqrt(len(matrix))
-                rotations[layer.name] = Rotation(matrix, divisor)
-        if self._rotation.get("r1") and self._rotation.get("online_r1_rotation") and not rotations:
+            is_due = any(fnmatchcase(name, pattern) for name in layer.names for pattern in due)
+            if key in tensors.dtypes:
+                rotations[layer.name] = tensors.rotation(key)
+            elif is_due and self.options(layer):
+                size = self._rotation.get("rotation_size") or layer.module.in_features
+                rotations[layer.name] = tensors.rotation(shared.get(size, key))  # type: ignore[arg-type]
+        has_online_r1 = self._rotation.get("r1") and self._rotation.get("online_r1_rotation")
+        if (shared or has_online_r1) and not rotations:
             raise ValueError("the checkpoint calls for rotations, but no layer has input_rotation")
         return rotations
 
+    def _rotated_layers(self) -> list[str]:
+        """Patterns for the layers whose input is rotated at run time."""
+        settings = self._rotation
+        if listed := (settings.get("online_config") or {}).get("online_rotation_layers"):
+            return listed
+        patterns = ["*down_proj"] if settings.get("r4") else []
+        if settings.get("r1") and settings.get("online_r1_rotation"):
+            for part, index in (("first_layer", "0"), ("middle_layers", "[1-9]*")):
+                for group in (settings.get("scaling_layers") or {}).get(part) or ():
+                    targets = group.get("target_modules") or group.get("next_modules") or ()
+                    patterns += [name.replace("layer_id", index) for name in targets]
+        return patterns
 
-def _options(where: str, scheme: Settings) -> LayerOptions | None:
-    for part in ("bias", "output_tensors"):
-        if scheme.get(part):
-            raise unsupported(f"quantised {part} in {where}")
+
+def _has_fp8_output(scheme: Settings) -> bool:
+    return str((scheme.get("output_tensors") or {}).get("dtype")).startswith("fp8")
+
+
+def _options(where: str, scheme: Settings, *, is_cached: bool = False) -> LayerOptions | None:
+    if scheme.get("bias"):
+        raise unsupported(f"quantised bias in {where}")
+    if scheme.get("output_tensors") and not (is_cached and _has_fp8_output(scheme)):
+        raise unsupported(f"quantised output_tensors in {where}")
     weight, inputs = scheme.get("weight"), scheme.get("input_tensors")
     if not weight and not inputs:
         return None

@@ -105,6 +105,19 @@ def test_leading_dimensions_are_kept_and_the_input_is_not_written(leading, dtype
     assert torch.equal(mxfp4_mm.dequantize(codes, scales, dtype=dtype), x)
 
 
+@pytest.mark.parametrize("shape", [(300_000 - 32 * 3,), (700, 512), (3, 2, 140_000), (2, 600, 256)])
+def test_a_large_tensor_of_any_strides_gets_the_codes_of_its_blocks(shape):
+    x = torch.randn(shape[::-1], generator=torch.Generator().manual_seed(0)).permute(
+        *range(len(shape))[::-1]
+    )
+    codes, scales = mxfp4_mm.quantize(x)
+    small = [mxfp4_mm.quantize(part) for part in x.reshape(-1, 32).split(1024)]
+    assert torch.equal(codes.view(-1, 16), torch.cat([part for part, _ in small]))
+    assert torch.equal(scales.view(-1, 1), torch.cat([part for _, part in small]))
+    values = torch.cat([mxfp4_mm.dequantize(*pair) for pair in small])
+    assert torch.equal(mxfp4_mm.dequantize(codes, scales), values.view(shape))
+
+
 def test_native_dtypes_pass_through(vectors):
     layout = vectors("layout", "n48_k192_")
     codes = layout["B_q"].view(torch.float4_e2m1fn_x2)

@@ -2,7 +2,7 @@
 
 import copy
 import io
-import warnings
+import weakref
 
 import numpy
 import pytest
@@ -12,6 +12,7 @@ from torch import nn
 
 import mxfp4_mm
 from mxfp4_mm import MXFP4Linear
+from mxfp4_mm._rotation import Rotation
 
 
 def rounded(tensor):
@@ -37,7 +38,7 @@ def test_from_linear_gives_the_quantised_product_plus_the_bias(x, device, bias):
         mxfp4_mm.dequantize(*mxfp4_mm.quantize(tensor)).double() for tensor in (x, linear.weight)
     )
     expected = (exact_x @ exact_weight.T).bfloat16() + (linear.bias.bfloat16() if bias else 0)
-    assert torch.equal(MXFP4Linear.from_linear(linear)(x), expected)
+    assert torch.equal(MXFP4Linear.from_linear(linear, activations="mxfp4")(x), expected)
 
 
 @pytest.mark.parametrize("codes_shape", [(48, 96), (48, 6, 16)])
@@ -51,6 +52,79 @@ def test_from_quantized_takes_a_checkpoints_codes_and_scales(vectors, codes_shap
     assert repr(layer) == "MXFP4Linear(in_features=192, out_features=48, bias=False)"
     assert torch.equal(layer.b_shuffle, case["B_shuffle"])
     assert torch.equal(layer.b_scale_sh, case["B_scale_sh"])
+
+
+def test_only_from_linear_leaves_the_activations_alone_by_default():
+    assert MXFP4Linear.from_linear(nn.Linear(64, 16)).activations == "bf16"
+    assert MXFP4Linear(64, 16).activations == from_quantized(CODES, SCALES).activations == "mxfp4"
+
+
+def rotated(layer, size=32):
+    layer.input_rotation = Rotation(torch.linalg.qr(torch.randn(size, size)).Q)
+    return layer
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_the_state_carries_the_recipe_and_the_rotation_or_its_lack(x, assign):
+    plain = MXFP4Linear.from_linear(nn.Linear(512, 48), exact=False)
+    turned = rotated(MXFP4Linear.from_linear(nn.Linear(512, 48), activations="mxfp4"))
+    loaded = MXFP4Linear(512, 48)
+    for saved in (plain, turned, plain):
+        state = safetensors.torch.load(safetensors.torch.save(saved.state_dict()))
+        loaded.load_state_dict(state, assign=assign)
+        assert repr(loaded) == repr(saved)
+        assert torch.equal(loaded(x), saved(x))
+        assert torch.equal(loaded.weight, saved.weight.bfloat16())
+
+
+def test_an_older_state_loads_strictly_and_leaves_the_recipe_alone():
+    state = MXFP4Linear(64, 16).state_dict()
+    layer = rotated(MXFP4Linear(64, 16, activations="bf16", exact=False))
+    older = {key: state[key] for key in ("b_shuffle", "b_scale_sh", "bias")}
+    layer.load_state_dict(older | {"input_rotation.matrix": torch.eye(32)})
+    assert (layer.activations, layer.exact) == ("bf16", False)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"_extra_state": torch.tensor([2, 0], dtype=torch.uint8)}, "this release knows only"),
+        ({"weight": torch.ones(16, 64)}, "load a plain state before converting"),
+        ({"input_rotation.matrix": torch.eye(48)}, "rotates 48 inputs at a time"),
+        ({"b_shuffle": mxfp4_mm.quantize(torch.ones(16, 64))[0]}, "b_shuffle is unshuffled"),
+    ],
+)
+def test_a_state_that_would_give_a_wrong_layer_is_refused_even_if_not_strict(change, message):
+    state, layer = MXFP4Linear.from_linear(nn.Linear(64, 16)).state_dict(), MXFP4Linear(64, 16)
+    with pytest.raises(ValueError, match=message):
+        layer.load_state_dict(state | change, strict=False)
+    assert layer.activations == "mxfp4"
+    assert not layer.b_shuffle.any()
+
+
+def test_a_mix_up_of_the_two_layouts_is_refused_where_their_shapes_agree():
+    w, a = torch.randn(256, 256), torch.ones(1, 256).bfloat16()
+    layer = MXFP4Linear.from_linear(nn.Linear(256, 256))
+    for plain in (mxfp4_mm.quantize(w), layer.to_quantized()):
+        with pytest.raises(ValueError, match="shuffled"):
+            mxfp4_mm.gemm(a, *plain)
+        with pytest.raises(ValueError, match="b_shuffle is unshuffled"):
+            layer.b_shuffle = plain[0]
+        with pytest.raises(ValueError, match="b_scale_sh is unshuffled"):
+            mxfp4_mm.unshuffle_scales(plain[1], 256, 256)
+    copied, state = copy.deepcopy(layer).half(), layer.state_dict()
+    for codes, scales in (
+        mxfp4_mm.pack_weights(w),
+        (copied.b_shuffle, copied.b_scale_sh),
+        (state["b_shuffle"], state["b_scale_sh"]),
+    ):
+        for refuses in (from_quantized, mxfp4_mm.dequantize):
+            with pytest.raises(ValueError, match="codes is shuffled"):
+                refuses(codes, scales)
+            with pytest.raises(ValueError, match="scales is shuffled"):
+                refuses(codes.clone(), scales)
+        with pytest.raises(ValueError, match="codes is shuffled"):
+            mxfp4_mm.shuffle_weight(codes)
 
 
 @pytest.mark.parametrize("bias", [True, False])
@@ -91,15 +165,16 @@ def test_any_sizes_work_and_give_back_their_codes(n, k, activations):
     codes, scales = layer.to_quantized()
     expected = mxfp4_mm.quantize(nn.functional.pad(linear.weight, (0, -k % 32)))
     torch.testing.assert_close((codes, scales), expected, rtol=0, atol=0)
-    again = MXFP4Linear.from_quantized(codes, scales, linear.bias, in_features=k)
-    empty = MXFP4Linear(k, n, activations=activations)
+    again = from_quantized(codes, scales, linear.bias, in_features=k, activations=activations)
+    empty = MXFP4Linear(k, n)
     empty.load_state_dict(again.state_dict())
     codes.zero_()
     assert torch.equal(empty(x), layer(x))
 
 
 def test_a_padded_layer_runs_on_the_kernels(device):
-    layer, x = MXFP4Linear.from_linear(nn.Linear(500, 50)), torch.randn(4, 500).bfloat16()
+    layer = MXFP4Linear.from_linear(nn.Linear(500, 50), activations="mxfp4")
+    x = torch.randn(4, 500).bfloat16()
     expected = (rounded(x) @ layer.weight.double().T).bfloat16() + layer.bias
     assert torch.equal(layer.to(device)(x.to(device)).cpu(), expected)
 
@@ -110,7 +185,7 @@ def test_other_float_inputs_are_rounded_once_and_keep_their_dtype(dtype):
     x[0, 0], x[1, 0] = torch.nan, -torch.inf
     assert not torch.equal(rounded(x[2:]), rounded(x[2:].bfloat16()))
     expected = (rounded(x) @ rounded(linear.weight).T).bfloat16().to(dtype) + linear.bias
-    y = MXFP4Linear.from_linear(linear, dtype=dtype)(x)
+    y = MXFP4Linear.from_linear(linear, dtype=dtype, activations="mxfp4")(x)
     torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
 
 
@@ -123,7 +198,7 @@ def test_autocast_casts_the_input_as_for_nn_linear(dtype):
     assert torch.equal(y, layer(x.to(dtype)))
 
 
-def test_the_weight_follows_the_layer_and_cannot_be_written():
+def test_the_weight_follows_the_layer():
     layer = MXFP4Linear(100, 10, bias=False, dtype=torch.float16)
     assert (layer.weight.shape, layer.weight.dtype) == ((10, 100), torch.float16)
     assert layer.float().weight.dtype == torch.float32
@@ -131,18 +206,96 @@ def test_the_weight_follows_the_layer_and_cannot_be_written():
     assert repr(layer.weight) == repr(torch.zeros(10, 100))
     for read in (copy.deepcopy, numpy.asarray):
         assert read(layer.weight).tolist() == [[0] * 100] * 10
-    for write in (
-        nn.init.normal_,
-        lambda w: w.data.zero_(),
-        lambda w: torch.neg(w, out=w),
-        lambda w: w.__setitem__(0, 1),
-        lambda w: setattr(w, "data", torch.ones(10, 100)),
-        lambda w: setattr(layer, "weight", nn.Parameter(torch.ones(10, 100))),
-    ):
-        with pytest.raises((RuntimeError, AttributeError), match="read-only"):
-            write(layer.weight)
     assert layer.to("meta").weight.is_meta
     assert layer(torch.empty(3, 100, device="meta")).shape == (3, 10)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        nn.init.normal_,
+        lambda w: w.data.add_(0.01),
+        lambda w: w.data[2:4].mul_(1.1),
+        lambda w: w.T[3].fill_(0.0123),
+        lambda w: w.view(-1).split(7)[1].copy_(torch.rand(7)),
+        lambda w: torch.sin(w, out=w),
+        lambda w: torch._foreach_mul_([w], 0.9),
+        lambda w: w.__setitem__((0, 0), 1000.0),
+        lambda w: setattr(w, "data", torch.randn(10, 100)),
+        lambda w: setattr(w, "data", torch.ones(100, 10)),
+        lambda w: w.t_(),
+        lambda w: w.numpy().fill(0),
+    ],
+)
+def test_a_write_that_would_be_rounded_or_lost_is_refused(write):
+    layer = MXFP4Linear.from_linear(nn.Linear(100, 10))
+    before = layer.weight.clone()
+    with pytest.raises((RuntimeError, ValueError), match="read-only"):
+        write(layer.weight)
+    assert torch.equal(layer.weight, before)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda layer: layer.weight.div_(4),
+        lambda layer: layer.weight.data[:8].zero_(),
+        lambda layer: layer.weight.T[5:40].mul_(0),
+        lambda layer: layer.weight.chunk(2)[1].neg_(),
+        lambda layer: layer.weight.__setitem__(torch.tensor([1, 3]), 1.5),
+        lambda layer: setattr(layer.weight, "data", layer.weight.data.flip(0).bfloat16()),
+        lambda layer: setattr(layer, "weight", nn.Parameter(layer.weight * 2, False)),
+    ],
+)
+def test_a_write_that_mxfp4_holds_exactly_takes_effect(write):
+    layer, plain = MXFP4Linear.from_linear(nn.Linear(100, 10, False)), nn.Linear(100, 10, False)
+    plain.weight = nn.Parameter(layer.weight.clone(), False)
+    write(layer), write(plain)
+    assert layer.weight.dtype == plain.weight.dtype
+    assert torch.equal(layer(torch.eye(100)), plain.weight.T.float())
+
+
+def test_the_weight_of_a_rotated_layer_is_what_a_plain_layer_would_need():
+    layer, x = rotated(MXFP4Linear.from_linear(nn.Linear(96, 10, False))), torch.randn(5, 96)
+    before = layer(x)
+    assert (before - x @ layer.weight.T).norm() < 0.01 * before.norm()
+    layer.weight.mul_(2)
+    assert torch.equal(layer(x), 2 * before)
+    assert torch.equal(MXFP4Linear.from_linear(layer)(x), layer(x))
+
+
+def test_it_has_the_parameters_of_an_nn_linear_and_the_memory_of_its_buffers():
+    linear = nn.Linear(256, 256, dtype=torch.bfloat16)
+    model = nn.Sequential(MXFP4Linear.from_linear(linear)).half().requires_grad_()
+    assert isinstance(model[0], nn.Linear)
+    found = [(name, p.shape, p.dtype, p.requires_grad) for name, p in model.named_parameters()]
+    assert found == [
+        ("0.weight", (256, 256), torch.float16, False),
+        ("0.bias", (256,), torch.float16, True),
+    ]
+    assert model.get_parameter("0.weight") is next(model.parameters())
+    tensors = *model.parameters(), *model.buffers()
+    assert sum(x.numel() * x.element_size() for x in tensors) == 256 * (128 + 8 + 2)
+    codes = weakref.ref(model[0].b_shuffle)
+    del model, tensors
+    assert codes() is None
+
+
+def test_a_functional_call_takes_the_layers_own_weight_and_refuses_another():
+    layer, x = MXFP4Linear.from_linear(nn.Linear(64, 16)), torch.randn(3, 64)
+    own = {name: p.detach() for name, p in layer.named_parameters()}
+    assert torch.equal(torch.func.functional_call(layer, own, x), layer(x))
+    with pytest.raises(RuntimeError, match="swapped for a plain tensor"):
+        torch.func.functional_call(layer, {"weight": torch.ones(16, 64)}, x)
+
+
+def test_a_parent_that_asks_for_its_first_parameter_compiles():
+    class Parent(nn.Sequential):
+        def forward(self, x):
+            return self[0](x.to(next(self.parameters()).dtype))
+
+    model, x = Parent(MXFP4Linear(64, 16, False, dtype=torch.float16)), torch.ones(2, 64)
+    assert torch.compile(model, fullgraph=True, backend="aot_eager")(x).dtype == torch.float16
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -189,7 +342,8 @@ def test_empty_and_strided_inputs_and_a_bias_that_is_a_parameter(n, k, dtype):
     assert torch.equal(layer(x), layer(x.contiguous()))
     assert torch.equal(layer(x[1]), layer(x)[1])
     assert layer(x.new_empty(2, 0, k)).shape == (2, 0, n)
-    assert not layer(x).requires_grad
+    layer(x).sum().backward()
+    assert layer.bias.grad.eq(3).all()
 
 
 @pytest.mark.parametrize(("n", "k"), [(16, 96), (10, 128)])
@@ -217,16 +371,31 @@ def test_torchs_attention_computes_with_the_decoded_weight():
     torch.testing.assert_close(attention(x, x, x)[0], expected)
 
 
-@pytest.mark.parametrize("norm", [nn.Identity(), nn.LayerNorm(64)])
-def test_a_backward_pass_around_the_layer_warns_once_and_a_forward_pass_never(norm):
-    layer, x = MXFP4Linear(64, 64), torch.randn(4, 64, requires_grad=True)
-    y = x + layer(norm(x))
-    y = y + layer(norm(y))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        y.sum().backward()
-    (warning,) = caught
-    assert "passes no gradient" in str(warning.message)
+@pytest.mark.parametrize(
+    ("k", "dtype", "activations", "how"),
+    [
+        (64, torch.bfloat16, "bf16", "eager"),
+        (64, torch.bfloat16, "mxfp4", "compiled"),
+        (100, torch.float32, "mxfp4", "eager"),
+        (100, torch.float32, "mxfp4", "compiled"),
+        (100, torch.float16, "bf16", "eager"),
+        (96, torch.bfloat16, "mxfp4", "rotated"),
+    ],
+)
+def test_the_input_gets_its_gradient_straight_through_the_rounding(k, dtype, activations, how):
+    layer = MXFP4Linear.from_linear(nn.Linear(k, k), dtype=dtype, activations=activations)
+    layer = rotated(layer) if how == "rotated" else layer
+    x, dy = torch.randn(2, 3, k, dtype=dtype, requires_grad=True), torch.randn(2, 3, k).to(dtype)
+
+    def block(x):
+        return x + layer(x)
+
+    run = torch.compile(block, fullgraph=True, backend="aot_eager") if how == "compiled" else block
+    y = run(x)
+    y.backward(dy)
+    assert torch.equal(y, block(x.detach()))
+    expected = dy.float() + dy.float() @ layer.weight.float()
+    assert (x.grad - expected).norm() < 0.01 * expected.norm()
 
 
 def test_training_only_what_comes_after_the_layer_is_fine():

@@ -1,11 +1,16 @@
 """convert: which layers it swaps, what it says, and that an error changes nothing."""
 
+import copy
+import re
+
 import pytest
 import torch
+from accelerate import cpu_offload
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import nn
 
 from mxfp4_mm import MXFP4Linear, convert, dequantize, quantize
+from tests.models import architectures
 from tests.models.support import INPUT_IDS, logits, quantised, tiny
 
 
@@ -43,8 +48,78 @@ def test_it_says_what_it_left_and_why(kind, count, left, capsys):
     model = convert(tiny(kind))
     assert len(quantised(model)) == count
     said = capsys.readouterr().err
-    assert f"Converted {count} layers (W4A4" in said
+    assert f"Converted {count} layers (W4A16)" in said
     assert f"Left {left}" in said
+
+
+def test_it_says_in_bytes_what_it_packed_and_what_it_left(capsys):
+    convert(nn.ModuleDict({"body": nn.Linear(1024, 256, False), "head": nn.Linear(256, 10, False)}))
+    assert capsys.readouterr().err.splitlines() == [
+        "Converted 1 layer (W4A16): 1.05 MB of weights packed into 139 kB. 10.2 kB are not packed.",
+        "Left head: the model's head, which loses the most by rounding (10.2 kB).",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "router"),
+    [
+        ("hunyuan_v1_moe", "mlp.gate.wg"),
+        ("afmoe", "mlp.router.gate"),
+        ("qwen2_moe", "mlp.shared_expert_gate"),
+    ],
+)
+def test_a_router_is_left_unless_it_is_included(model_type, router, capsys):
+    model = convert(architectures.build(model_type))
+    assert not any(name.endswith(router) for name in quantised(model))
+    assert re.search(f"{router}.*: a router", capsys.readouterr().err)
+    assert any(name.endswith(router) for name in quantised(convert(model, include=router)))
+
+
+def test_a_router_is_known_by_its_place_beside_the_experts_whatever_its_name():
+    experts = nn.ModuleList(nn.ModuleDict({"gate": nn.Linear(8, 3)}) for _ in range(3))
+    block = nn.ModuleDict(
+        {"pick": nn.Linear(8, 3), "gate_proj": nn.Linear(8, 8), "experts": experts}
+    )
+    convert(block, verbose=False)
+    assert list(quantised(block)) == ["gate_proj", *(f"experts.{i}.gate" for i in range(3))]
+
+
+def test_adapters_are_left_and_the_layers_that_they_wrap_are_converted(capsys):
+    listed = nn.ModuleDict({"base_layer": nn.Linear(8, 8), "extra": nn.Linear(8, 2)})
+    listed.adapter_layer_names = ("extra", "absent")
+    model = nn.ModuleDict({"listed": listed, "to_q_lora": nn.Sequential(nn.Linear(8, 2))})
+    convert(model, include="listed")
+    assert list(quantised(model)) == ["listed.base_layer"]
+    assert capsys.readouterr().err.count(": an adapter") == 2
+
+
+def test_a_converted_model_trains_as_a_plain_one_with_frozen_weights():
+    plain = tiny("gpt2", torch.float32)
+    model = convert(copy.deepcopy(plain), verbose=False)
+    for name, layer in quantised(model).items():
+        plain.get_submodule(name).weight = nn.Parameter(layer.weight.T.clone(), False)
+    gradients = []
+    for each in (plain, model):
+        each(INPUT_IDS, labels=INPUT_IDS).loss.backward()
+        gradients.append(
+            torch.cat([p.grad.flatten() for p in each.parameters() if p.requires_grad])
+        )
+    assert (gradients[1] - gradients[0]).norm() < 0.02 * gradients[0].norm()
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_an_included_head_stays_untied(kind):
+    model = convert(tiny(kind), include="lm_head", verbose=False)
+    expected = logits(model)
+    model.tie_weights()
+    assert isinstance(model.lm_head, MXFP4Linear)
+    assert torch.equal(logits(model), expected)
+
+
+def test_a_converted_model_can_be_offloaded():
+    model = convert(tiny("llama"), verbose=False)
+    expected = logits(model)
+    assert torch.equal(logits(cpu_offload(model, "cpu")), expected)
 
 
 def test_a_plain_module_keeps_what_a_swap_would_break(capsys):
@@ -81,7 +156,9 @@ def test_the_head_of_a_wrapped_model_is_left_too():
 
 
 def test_skip_adds_to_the_default_and_a_second_call_converts_the_rest(capsys):
-    model = convert(tiny("llama"), skip=["layers.0", "*_attn", "gate_proj"], verbose=False)
+    model = convert(
+        tiny("llama"), activations="mxfp4", skip=["layers.0", "*_attn", "gate_proj"], verbose=False
+    )
     assert list(quantised(model)) == [f"model.layers.1.mlp.{x}_proj" for x in ("up", "down")]
     convert(model, activations="bf16", include="lm_head", verbose=False)
     assert [m.activations for m in quantised(model).values()].count("bf16") == 13
@@ -164,6 +241,6 @@ def test_a_parent_that_reads_weights_compiles_to_one_graph_and_decodes_none(monk
     x = torch.randn(1, INPUT_IDS.shape[1], 64).bfloat16()
     with torch.no_grad():
         compiled = torch.compile(block, fullgraph=True, backend="aot_eager")(x)
-        monkeypatch.delattr("mxfp4_mm._linear.MXFP4Linear.to_quantized")
+        monkeypatch.delattr("mxfp4_mm._weight.Packed.decode")
         assert torch.equal(block(x), compiled)
     assert isinstance(block.DenseReluDense.wo, MXFP4Linear)

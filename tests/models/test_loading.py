@@ -27,6 +27,7 @@ from tests.models.support import (
 )
 
 DOWN, UP = "model.layers.0.mlp.down_proj", "model.layers.1.mlp.up_proj"
+MLP = "model.layers.0.mlp"
 GLOBAL, GROUP = "global_quant_config", "config_groups.group_0"
 QUARK_SETTINGS = json.loads((CHECKPOINTS / QUARK / "config.json").read_text())[
     "quantization_config"
@@ -157,7 +158,7 @@ def test_layers_that_transformers_splits_load_only_if_they_are_not_quantised(tmp
     exclude = ["*.Wqkv", "cls.*"]
     is_other = re.compile(r"\.mlp\.|out_proj").search
     expected = as_quark_would_store("nomic", tmp_path, is_other, exclude=exclude)
-    mxfp4_mm.convert(expected, skip="[qkv]_proj", verbose=False)
+    mxfp4_mm.convert(expected, activations="mxfp4", skip="[qkv]_proj", verbose=False)
     assert torch.equal(logits(load_pretrained(tmp_path)), logits(expected))
 
     as_quark_would_store("nomic", tmp_path, lambda key: ".layers." in key, exclude=["cls.*"])
@@ -250,7 +251,15 @@ REFUSED = [
     (QUARK, setting("algo_config", [{"name": "rotation", "r3": True}]), "rotation r3"),
     (QUARK, setting("algo_config", [{"name": "rotation", "r4": True}]), "lacks .*input_rotation"),
     (QUARK, setting("exclude", ["lm_head", DOWN]), f"{DOWN} is quantised, but"),
-    (QUARK, setting("exclude", []), "lacks lm_head.weight"),
+    (QUARK, tensor(f"{MLP}.act_fn.shift", lambda x: torch.ones(192)), "the tensor .*shift"),
+    (QUARK, tensor(f"{MLP}.norm.weight", lambda x: torch.ones(192)), "the tensor .*mlp.norm"),
+    (QUARK, tensor("model.norm.bias", lambda x: torch.ones(64)), "the tensor model.norm.bias"),
+    (QUARK, tensor("lm_head.bias", lambda x: torch.ones(96)), "the tensor lm_head.bias"),
+    (QUARK, tensor("model.gain", lambda x: torch.ones(1)), "the tensor model.gain"),
+    (QUARK, tensor(f"{DOWN}.output_scale", lambda x: torch.ones(())), "tensor .*output_scale"),
+    (QUARK, tensor("shared_input_rotation_32", lambda x: torch.eye(32)), "calls for rotations"),
+    (QUARK, tensor(f"{MLP}.act_fn.scales", lambda x: torch.zeros(192)), "scales cannot scale"),
+    (QUARK, tensor(f"{DOWN}.input_rotation", lambda x: torch.zeros(32, 32)), "a row of zeros"),
     (QUARK, setting(GLOBAL, 3), "malformed"),
     (QUARK, setting("quant_method", "gptq"), "quant_method 'gptq'"),
     (QUARK, setting("quant_method", "mxfp4"), "stacked experts"),
@@ -283,6 +292,82 @@ REFUSED = [
 def test_what_cannot_be_honoured_is_named(source, change, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         load_pretrained(changed(source, tmp_path, change))
+
+
+def stored_result(name):
+    return load_file(CHECKPOINTS / name / "expected.safetensors")
+
+
+@torch.no_grad()
+def error_against(model, result, key):
+    expected = result[key].float()
+    return (model(result["input_ids"]).logits - expected).norm() / expected.norm()
+
+
+def test_quarks_awq_divides_the_activations_output_also_after_saving(tmp_path):
+    model = load_pretrained(CHECKPOINTS / "quark-awq")
+    assert error_against(model, stored_result("quark-awq"), "logits") < 0.02
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(load_pretrained(tmp_path)), logits(model))
+
+
+def test_a_checkpoint_with_an_fp8_cache_keeps_its_cache_in_bf16_and_says_so(capsys):
+    model = load_pretrained(CHECKPOINTS / "quark-kv")
+    assert re.search(
+        r"Loaded 14 layers \(W4A4\).*\nKept the KV cache in bf16", capsys.readouterr().err
+    )
+    for layer in quantised(model).values():
+        layer.activations = "bf16"  # W4A4's logits are chaotic
+    assert error_against(model, stored_result("quark-kv"), "logits_weight_only") < 0.02
+
+
+def other_scale_names(config, tensors):
+    for key in [key for key in tensors if key.endswith("weight_scale")]:
+        tensors[key.replace("weight_scale", "weight_quantizer.scale")] = tensors.pop(key)
+
+
+def fp8_cache(config, tensors):
+    config["kv_cache_scheme"] = {"type": "float", "num_bits": 8, "strategy": "tensor"}
+    tensors |= {f"model.layers.0.self_attn.{x}_scale": torch.ones(1) for x in "kv"}
+
+
+@pytest.mark.parametrize(
+    ("source", "change"),
+    [
+        (QUARK, other_scale_names),
+        (QUARK, setting("exclude", [])),  # a tied head has no tensor, so Quark may not list it
+        (W4A4, setting("ignore", [])),
+        (W4A4, fp8_cache),
+        (QUARK, tensor("mtp.fc.weight", lambda x: torch.ones(2, 2))),
+        (QUARK, tensor("model.layers.0.self_attn.rotary_emb.inv_freq", lambda x: torch.ones(8))),
+    ],
+)
+def test_other_spellings_and_harmless_tensors_change_nothing(source, change, tmp_path):
+    assert_stored_logits(load_pretrained(changed(source, tmp_path, change)), STORED["w4a4"])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"weight_map": {"a', "is damaged"),
+        ("[]", "is no index"),
+        ('{"metadata": {}}', "is no index"),
+    ],
+)
+def test_a_damaged_index_is_named(content, message, tmp_path):
+    changed(QUARK, tmp_path, lambda config, tensors: None)
+    (tmp_path / "model.safetensors").rename(tmp_path / "1.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text(content)
+    with pytest.raises(ValueError, match=rf"model\.safetensors\.index\.json {message}"):
+        load_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("settings", ["quark", ["quark"], 4])
+def test_a_quantization_config_that_is_no_object_is_named(settings, tmp_path):
+    file = changed(QUARK, tmp_path, lambda config, tensors: None) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"quantization_config": settings}))
+    with pytest.raises(ValueError, match=r"quantization_config in config\.json is .* an object"):
+        load_pretrained(tmp_path)
 
 
 def test_a_file_that_was_cut_short_is_named(tmp_path):

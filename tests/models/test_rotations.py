@@ -30,6 +30,14 @@ def quark(stored):
     return QUARK, "weight", change
 
 
+def quark_shared(**algorithm):
+    def change(config, tensors):
+        config["algo_config"] = [{"rotation_size": SIZE} | algorithm]
+        tensors[f"shared_input_rotation_{SIZE}"] = signs().to(torch.int8)
+
+    return QUARK, "weight", change
+
+
 def compressed_tensors(kind, stored, order=None, inverse=False):
     def change(config, tensors):
         uses = [
@@ -46,8 +54,18 @@ def compressed_tensors(kind, stored, order=None, inverse=False):
 
 
 ORDER = torch.arange(SIZE) * 5 % SIZE
+TEMPLATES = {
+    part: [{"next_modules": ["model.layers.layer_id.mlp.down_proj"]}]
+    for part in ("first_layer", "middle_layers")
+}
 CASES = {
     "quark hadamard": (quark(signs().to(torch.int8)), signs() / 4),
+    "quark booleans": (quark(signs() > 0), signs() / 4),
+    "quarot, shared": (quark_shared(name="quarot"), signs() / 4),
+    "quark online r1": (
+        quark_shared(name="rotation", r1=True, online_r1_rotation=True, scaling_layers=TEMPLATES),
+        signs() / 4,
+    ),
     "quark trained": (quark(signs().double() / 4), signs() / 4),
     "hadamard": (compressed_tensors("hadamard", signs()), signs() / 4),
     "permuted inverse": (

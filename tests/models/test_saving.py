@@ -1,9 +1,10 @@
 """save_pretrained and back, and what earlier versions saved."""
 
 import copy
+import itertools
 import json
+import os
 import pickle
-import shutil
 import zipfile
 
 import pytest
@@ -13,7 +14,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from mxfp4_mm import MXFP4Linear, convert, load_pretrained
-from tests.models.support import INPUT_IDS, ROOT, logits, quantised, run_python, tiny
+from tests.models import architectures
+from tests.models.support import INPUT_IDS, ROOT, changed, logits, quantised, run_python, tiny
 
 FORMAT_2 = ROOT / "tests" / "data" / "format-2"
 
@@ -80,11 +82,15 @@ def test_the_saved_tensors_load_into_layers_swapped_by_hand(tmp_path):
     assert torch.equal(logits(other), logits(model))
 
 
-def test_a_folder_with_a_format_1_state_dict_opens(tmp_path):
+@pytest.mark.parametrize("has_recipes", [False, True])
+def test_a_folder_with_a_bare_state_dict_opens(has_recipes, tmp_path):
     model = tiny("llama")
     model.save_pretrained(tmp_path)
     state = swap_by_hand(model).state_dict()
     del state["lm_head.weight"]
+    for name, layer in () if has_recipes else quantised(model).items():
+        del state[f"{name}._extra_state"]  # as in format 1
+        layer.activations = "mxfp4"
     save_file(state, tmp_path / "model.safetensors")
     assert torch.equal(logits(load_pretrained(tmp_path)), logits(model))
 
@@ -134,25 +140,119 @@ def test_a_loaded_model_can_be_copied_and_pickled():
         assert torch.equal(logits(duplicate), logits(model))
 
 
-def test_format_2_opens_whole_and_is_written_the_same_today(tmp_path):
-    model = load_pretrained(FORMAT_2)
-    assert torch.equal(logits(model), load_file(FORMAT_2 / "result.safetensors")["logits"])
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_folder_opens_whole_and_its_tensors_are_written_the_same_today(version, tmp_path):
+    stored = FORMAT_2.with_name(f"format-{version}")
+    model = load_pretrained(stored)
+    assert torch.equal(logits(model), load_file(stored / "result.safetensors")["logits"])
     model.save_pretrained(tmp_path)
-    folders = FORMAT_2, tmp_path
+    folders = stored, tmp_path
     old, new = (json.loads((folder / "config.json").read_text()) for folder in folders)
-    assert new["quantization_config"] == old["quantization_config"]
+    assert new["quantization_config"] == old["quantization_config"] | {"version": 3}
     torch.testing.assert_close(
         *(load_file(folder / "model.safetensors") for folder in folders), rtol=0, atol=0
     )
 
 
-def test_a_later_version_of_the_format_is_refused(tmp_path):
-    shutil.copytree(FORMAT_2, tmp_path, dirs_exist_ok=True)
-    config = tmp_path / "config.json"
-    config.write_text(config.read_text().replace('"version": 2', '"version": 3'))
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: x.update(version=4), r"version 4 .* upgrade"),
+        (
+            lambda x: x["rotations"][0]["layers"].append("model.attn"),
+            "lists model.attn, which is no",
+        ),
+        (
+            lambda x: x["rotations"][0]["layers"].append("model.norm"),
+            "model.norm, which is no linear",
+        ),
+        (lambda x: x["rotations"][0].update(divisor=0), "the divisor 0"),
+        (lambda x: x["rotations"].append(x["rotations"][0]), "twice among its rotations"),
+        (
+            lambda x: x["groups"][1]["layers"].extend(x["groups"][0]["layers"]),
+            "twice among its groups",
+        ),
+        (lambda x: x["groups"][0]["layers"].append("model.q"), "lists model.q, which is no"),
+    ],
+)
+def test_settings_that_cannot_be_honoured_are_refused(change, message, tmp_path):
+    changed(FORMAT_2, tmp_path, lambda settings, tensors: change(settings))
     for load in (load_pretrained, transformers.AutoModelForCausalLM.from_pretrained):
-        with pytest.raises(ValueError, match=r"version 3 .* upgrade"):
+        with pytest.raises(ValueError, match=message):
             load(tmp_path)
+
+
+def test_a_layer_that_is_kept_in_float32_is_so_in_a_float16_load_too(tmp_path):
+    model = tiny("t5")
+    for name, layer in model.named_modules():
+        if name.endswith(".wo"):
+            layer.weight.data *= 1e5  # as in the real T5, its results pass float16's largest
+    convert(model, verbose=False).save_pretrained(tmp_path)
+    got, expected = logits(load_pretrained(tmp_path, dtype=torch.float16)), logits(model).float()
+    assert (got - expected).norm() < 0.03 * expected.norm()
+
+
+def test_each_tower_opens_from_the_folder_of_the_whole_model(tmp_path):
+    model = convert(architectures.build("clip"), verbose=False)
+    model.save_pretrained(tmp_path)
+    for name, tower in (("Text", model.text_model), ("Vision", model.vision_model)):
+        loaded = getattr(transformers, f"CLIP{name}Model").from_pretrained(tmp_path)
+        assert torch.equal(architectures.output(loaded), architectures.output(tower))
+
+
+def test_a_state_dict_that_is_given_is_what_is_saved(tmp_path):
+    model = convert(tiny("llama"), verbose=False)
+    other = convert(tiny("llama"), activations="mxfp4", verbose=False)
+    model.save_pretrained(tmp_path, True, other.state_dict())
+    assert torch.equal(logits(load_pretrained(tmp_path)), logits(other))
+    for state in (tiny("llama").state_dict(), other.state_dict() | {"x.b_shuffle": torch.ones(1)}):
+        with pytest.raises(ValueError, match="state_dict"):
+            model.save_pretrained(tmp_path, state_dict=state)
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("moves", [None, 1, 4, 6])
+def test_a_failed_save_leaves_the_folder_as_it_was(moves, tmp_path, monkeypatch):
+    """The disk fills up while the weights are written, or Ctrl-C comes as files are moved."""
+    source, replace, count = tmp_path / "source", os.replace, itertools.count()
+    tiny("llama").save_pretrained(source, max_shard_size="80KB")
+    model = convert(transformers.LlamaForCausalLM.from_pretrained(source), verbose=False)
+    before = contents(tmp_path)
+
+    def full_disk(*arguments, **options):
+        raise OSError("No space left on device")
+
+    def interrupted(*paths):
+        if next(count) == moves:
+            raise KeyboardInterrupt
+        replace(*paths)
+
+    if moves is None:
+        monkeypatch.setattr("transformers.modeling_utils.safe_save_file", full_disk)
+    else:
+        monkeypatch.setattr(os, "replace", interrupted)
+    for folder in [source] if moves else [source, tmp_path / "new" / "deeper"]:
+        with pytest.raises((OSError, KeyboardInterrupt)):
+            model.save_pretrained(folder)
+        assert contents(tmp_path) == before
+
+
+def test_a_save_removes_the_weights_that_it_outdates_and_no_other_file(tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    others = {"tokenizer.json", "model.fp16.safetensors", "result.safetensors"}
+    for name in others:
+        (tmp_path / name).touch()
+    for size in ("20KB", "1GB"):
+        model = convert(tiny("llama"), verbose=False)
+        model.save_pretrained(tmp_path, max_shard_size=size)
+        assert torch.equal(logits(load_pretrained(tmp_path)), logits(model))
+    own = {"config.json", "generation_config.json", "model.safetensors"}
+    assert set(os.listdir(tmp_path)) == own | others
+    with pytest.raises(NotADirectoryError, match="is a file"):
+        model.save_pretrained(tmp_path / "config.json")
 
 
 CHECK_FORMAT_2 = """
