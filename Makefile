@@ -1,7 +1,7 @@
 # The interpreter whose torch and Triton, if it has them, .venv will use.
 PYTHON ?= python3
 
-.PHONY: run test test-slow lint setup
+.PHONY: run test test-slow lint entry setup
 
 run: setup
 	.venv/bin/python eval.py test
@@ -20,6 +20,9 @@ lint: setup
 	.venv/bin/python -m ruff format --check
 	.venv/bin/python -m mypy
 	.venv/bin/lint-imports --no-cache --no-logo
+
+entry:
+	$(PYTHON) scripts/paste_kernel.py
 
 setup: .venv/.ready
 

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 
 OURS, GEMM, FLOOR = "custom_kernel", "mxfp4_mm.gemm", "floor"
 PEERS = CUBLAS, HUMMING, DOT_SCALED = "cuBLAS bf16", "Humming", "Triton dot_scaled"
-TRITON, TUNED, FP8, W4A16 = "without nvcc", "tuned", "exact=False", "W4A16"
+TUNED, FP8, W4A16 = "tuned", "exact=False", "W4A16"
 HUMMING_FP8 = "Humming W4A8"
 MISSING = "missing"
 

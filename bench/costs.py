@@ -2,23 +2,24 @@
 
 import argparse
 import json
-import random
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
+from scipy.optimize import least_squares
 from tqdm import tqdm
 
-import submission
 from bench._measure import describe_gpu
-from mxfp4_mm._hopper import costs, heuristics
-from mxfp4_mm._hopper.plans import Mode, Plan
+from mxfp4_mm import _backends
+from mxfp4_mm._backends import tuner
+from mxfp4_mm._backends.call import Call
+from mxfp4_mm._backends.hopper import costs, plans
+from mxfp4_mm._backends.plan import Plan
 
-Shape = tuple[int, int, int]
-Times = dict[Shape, dict[Plan, float]]
+Times = dict[Call, dict[Plan, float]]
 
 # None of these is among the layers of `bench.speed --sweep`, which tests the formula.
 LAYERS = [
@@ -29,84 +30,69 @@ LAYERS = [
 ]
 ROWS = [2, 12, 28, 40, 64, 80, 128, 160, 256, 320, 448, 640, 1024, 1280, 2500, 6000]
 UNITS = 132
-_FAMILIES = heuristics.families(exact=False)
-_WORTH_TIMING = 1.6  # times the lowest cost, by the present formula
-_RUNS = 21
-_FILL_VALUES = 3 << 24  # four times the L2, and slower to write than a call is to queue
+_WORTH_TIMING = 1.5  # times the lowest cost, by the present formula
+_RUNS = 7
 
 
-def queued_times_us(calls: Sequence[Callable[[], object]]) -> list[float]:
-    """Cold times, much quicker to take than the evaluator's, as nothing waits between calls."""
-    fill = torch.empty(_FILL_VALUES, device="cuda")
-    events = defaultdict(list)
-    for _ in range(_RUNS):
-        for index in random.sample(range(len(calls)), len(calls)):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            fill.normal_()
-            start.record(), calls[index](), end.record()
-            events[index].append((start, end))
-    torch.cuda.synchronize()
-    return [
-        statistics.median(start.elapsed_time(end) for start, end in events[index]) * 1e3
-        for index in range(len(calls))
-    ]
+def calls_of(n: int, k: int) -> list[Call]:
+    """The product with FP8 allowed, which has every plan, and its input's gradient."""
+    forward = [Call(m, n, k, exact=False) for m in ROWS]
+    return forward + [Call(m, k, n, "bf16", transposed=True) for m in ROWS[1::2]]
+
+
+def best_exact(by_plan: dict[Plan, float]) -> float:
+    return min(value for plan, value in by_plan.items() if plan.kernel != "pipelined_fp8")
 
 
 def measure() -> Times:
-    times = {}
+    times, gpu = {}, _backends.gpu_of(torch.device("cuda", 0))
+    assert gpu
     for n, k in tqdm(LAYERS, describe_gpu()):
-        tallest, *weights = submission._trial_inputs(max(ROWS), n, k, torch.device("cuda"))
-        for m in ROWS:
-            every = heuristics.sensible(m, n, k, UNITS, _FAMILIES)
-            cost = {plan: costs.cost_of(plan, m, n, k, UNITS) for plan in every}
-            limit = _WORTH_TIMING * min(cost[plan] for plan in cost if plan.mode == "ROUNDED")
-            plans = [plan for plan in cost if cost[plan] < limit]
-            calls = [partial(submission.run, plan, tallest[:m], *weights) for plan in plans]
-            times[m, n, k] = dict(zip(plans, queued_times_us(calls), strict=True))
+        tallest, *weights = tuner.trial_inputs(Call(max(ROWS), n, k), gpu.runtime.device)
+        gradients = torch.randn(max(ROWS), n, dtype=torch.bfloat16, device="cuda")
+        for call in calls_of(n, k):
+            cost = {plan: costs.cost_of(plan, call, UNITS) for plan in plans.sensible(call, UNITS)}
+            timed = [plan for plan in cost if cost[plan] < _WORTH_TIMING * best_exact(cost)]
+            a = (gradients if call.transposed else tallest)[: call.m]
+            runs = [partial(tuner.run, gpu, call, plan, a, *weights) for plan in timed]
+            for run in runs:
+                run()
+            times[call] = dict(zip(timed, gpu.runtime.cold_times(runs, _RUNS), strict=True))
     return times
 
 
-def fit(times: Times) -> dict[tuple[type[Plan], Mode], costs.Costs]:
+def fit(times: Times) -> dict[str, costs.Costs]:
     """Least relative error, in which a plan counts for more the closer it came to winning."""
     rows = defaultdict(list)
-    for shape, by_plan in times.items():
-        best = min(us for plan, us in by_plan.items() if plan.mode == "ROUNDED")
+    for call, by_plan in times.items():
         for plan, us in by_plan.items():
-            weight = min(best / us, 1) ** 3
-            rows[type(plan), plan.mode].append((*costs.work_of(plan, *shape, UNITS), us, weight))
-    return {key: _fit_one(torch.tensor(table, dtype=torch.float64)) for key, table in rows.items()}
+            weight = min(best_exact(by_plan) / us, 1) ** 3
+            rows[plan.kernel].append((*costs.work_of(plan, call, UNITS), us, weight))
+    return {kernel: _fit_one(np.array(table)) for kernel, table in rows.items()}
 
 
-def _fit_one(table: torch.Tensor) -> costs.Costs:
+def _fit_one(table: np.ndarray) -> costs.Costs:
     *work, measured, weights = table.T
-    logs = torch.tensor([5.0] + [0.3] * (len(costs.Costs._fields) - 1)).double().log()
-    optimiser = torch.optim.LBFGS(
-        [logs.requires_grad_()], max_iter=300, line_search_fn="strong_wolfe"
-    )
 
-    def loss() -> torch.Tensor:
-        optimiser.zero_grad()
-        errors = (costs.Costs(*logs.exp()).of(costs.Work(*work)) / measured).log()
-        total = (weights * errors.hypot(torch.tensor(0.03))).sum()
-        total.backward()
-        return total
+    def errors(values: np.ndarray) -> np.ndarray:
+        return weights * np.log(costs.Costs(*values).of(costs.Work(*work)) / measured)
 
-    optimiser.step(loss)
-    return costs.Costs(*(round(value, 3) for value in logs.exp().tolist()))
+    start = [5.0] + [0.3] * (len(costs.Costs._fields) - 1)
+    found = least_squares(errors, start, bounds=(0, np.inf), loss="soft_l1", f_scale=0.03)
+    return costs.Costs(*(round(value, 3) for value in found.x.tolist()))
 
 
 def save(times: Times, path: Path) -> None:
-    rows = [[shape, {str(plan): us for plan, us in row.items()}] for shape, row in times.items()]
+    rows = [[call, [*row.items()]] for call, row in times.items()]
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(rows))
 
 
 def load(path: Path) -> Times:
-    times = {}
-    for (m, n, k), row in json.loads(path.read_bytes()):
-        every = heuristics.sensible(m, n, k, UNITS, _FAMILIES)
-        times[m, n, k] = {plan: row[str(plan)] for plan in every if str(plan) in row}
-    return times
+    return {
+        Call(*call): {Plan(*plan)._replace(options=tuple(plan[3])): us for plan, us in row}
+        for call, row in json.loads(path.read_bytes())
+    }
 
 
 def main() -> None:
@@ -117,14 +103,14 @@ def main() -> None:
         save(measure(), path)
     times = load(path)
     fitted = fit(times)
-    for (kind, mode), constants in fitted.items():
-        print(f'    ({kind.__name__}, "{mode}"): Costs{tuple(constants)},')
+    for kernel, constants in fitted.items():
+        print(f'    "{kernel}": Costs{tuple(constants)},')
 
-    def over_best(shape: Shape, row: dict[Plan, float]) -> float:
-        cost = {it: fitted[type(it), it.mode].of(costs.work_of(it, *shape, UNITS)) for it in row}
+    def over_best(call: Call, row: dict[Plan, float]) -> float:
+        cost = {it: fitted[it.kernel].of(costs.work_of(it, call, UNITS)) for it in row}
         return row[min(cost, key=cost.__getitem__)] / min(row.values())
 
-    ratios = [over_best(shape, row) for shape, row in times.items()]
+    ratios = [over_best(call, row) for call, row in times.items()]
     mean, worst = statistics.geometric_mean(ratios), max(ratios)
     print(f"The chosen plan takes {mean:.3f} times the best one's time, and at worst {worst:.2f}.")
 

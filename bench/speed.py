@@ -25,7 +25,6 @@ from bench._results import (
     MISSING,
     OURS,
     PEERS,
-    TRITON,
     TUNED,
     W4A16,
     Results,
@@ -33,9 +32,9 @@ from bench._results import (
 )
 from bench.chart import draw
 from bench.peers import NotInstalled, cublas, dot_scaled, floor, humming
-from mxfp4_mm import _runtime
-from mxfp4_mm._evaluator.chips import gpu_arch
-from mxfp4_mm._runtime import tuning
+from mxfp4_mm import _backends
+from mxfp4_mm._backends import tuner
+from mxfp4_mm._backends.call import Call as Product
 from reference import check_implementation, generate_input
 from task import BENCHMARKS, TestSpec, input_t
 
@@ -55,24 +54,15 @@ def _gemm(data: input_t, **options: Any) -> Call:
 def _tuned(data: input_t) -> Call:
     """The plan that `tune` would store, which is not stored, so that `gemm` stays untuned."""
     a, _, _, b, scales = data
-    chip = _runtime._chip(submission._driver(), a.device)
-    winner = tuning.winner(chip, chip.job(len(a), len(b), a.shape[1], "mxfp4", True))
-    return partial(chip.launch, winner, a, b, scales)
-
-
-def _triton(data: input_t) -> Call:
-    """What `gemm` runs where the C++ kernels cannot be built."""
-    a, _, _, b, scales = data
-    plans = submission.candidates(str(gpu_arch()), len(a), len(b), a.shape[1])
-    plan = next(plan for plan in plans if isinstance(plan, submission._TritonPlan))
-    return partial(submission.run, plan, a, b, scales)
+    gpu, product = _backends.gpu_of(a.device), Product(len(a), len(b), a.shape[1])
+    assert gpu, "generate_input makes its tensors on the GPU"
+    return partial(tuner.run, gpu, product, tuner.winner(gpu, product), a, b, scales)
 
 
 CONTENDERS = {
     OURS: Contender(lambda data: partial(submission.custom_kernel, data)),
     GEMM: Contender(_gemm),
     TUNED: Contender(_tuned),
-    TRITON: Contender(_triton),
     FP8: Contender(partial(_gemm, exact=False)),
     W4A16: Contender(partial(_gemm, activations="bf16"), cublas.check),
     CUBLAS: Contender(cublas.prepare, cublas.check),
@@ -112,7 +102,7 @@ def measure(case: TestSpec, contenders: Mapping[str, Contender], runs: int = RUN
     if OURS in calls:
         row.plan = str(submission.best_plan(data[0], data[3], data[4]))
     elif TUNED in calls:
-        row.plan = str(cast(partial, calls[TUNED]).args[0])
+        row.plan = str(cast(partial, calls[TUNED]).args[2])
     on_host = (name for name in (OURS, GEMM, CUBLAS) if name in calls)
     row.host_us = {name: host_median_us(calls[name]) for name in on_host}
     return row
@@ -125,7 +115,7 @@ def main() -> int:
         action="store_true",
         help="instead, gemm and its options for m from 1 to 8,192 on six layers",
     )
-    parser.add_argument("--gemm", action="store_true", help="also time gemm, and it without nvcc")
+    parser.add_argument("--gemm", action="store_true", help="also time gemm")
     parser.add_argument(
         "--output",
         type=Path,
@@ -134,7 +124,7 @@ def main() -> int:
         help="where speed.json and .svg, or sweep.json and .svg, go (default: build)",
     )
     arguments = parser.parse_args()
-    ours = [OURS, GEMM, TRITON] if arguments.gemm else [OURS]
+    ours = [OURS, GEMM] if arguments.gemm else [OURS]
     names = [*_sweep.CONTENDERS] if arguments.sweep else [*ours, *PEERS, FLOOR]
     results = Results(describe_gpu(), _sweep.RUNS if arguments.sweep else RUNS, names, rows=[])
     arguments.output.mkdir(parents=True, exist_ok=True)

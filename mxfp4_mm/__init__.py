@@ -12,9 +12,9 @@ from mxfp4_mm._formats import (
     unshuffle_scales,
     unshuffle_weight,
 )
-from mxfp4_mm._gemm import gemm
 from mxfp4_mm._linear import MXFP4Linear
 from mxfp4_mm._models import convert, load_pretrained
+from mxfp4_mm._ops import gemm, grouped_gemm
 from mxfp4_mm._tune import tune
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "convert",
     "dequantize",
     "gemm",
+    "grouped_gemm",
     "load_pretrained",
     "pack_weights",
     "quantize",

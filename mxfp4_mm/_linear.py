@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mxfp4_mm import _formats
 from mxfp4_mm._formats import ACTIVATIONS, BLOCK, TILE_K, TILE_N, Activations
-from mxfp4_mm._gemm import gemm
+from mxfp4_mm._ops import gemm
 from mxfp4_mm._rotation import Rotation, keeping_dtype, rotate
 from mxfp4_mm._weight import DecodedWeight, Packed, TracedWeight
 

@@ -6,14 +6,17 @@ from typing import SupportsIndex
 
 import torch
 from torch import nn
+from tqdm.auto import tqdm
 
-from mxfp4_mm import _formats
+from mxfp4_mm import _backends, _formats
+from mxfp4_mm._backends import tuner
+from mxfp4_mm._backends.call import LONGEST, MOST_ROWS, Call, range_top
 from mxfp4_mm._formats import Activations
 from mxfp4_mm._linear import MXFP4Linear
 
-_MOST_ROWS = 8192
+_MOST_TUNED_ROWS = 8192
 
-Shape = tuple[int, int, int, str, bool]  # m, n, k, activations and exact
+Shape = tuple[int, int, int, Activations, bool]  # m, n, k, activations and exact
 
 
 def tune(
@@ -30,9 +33,6 @@ def tune(
     For a model, `m` gives the numbers of rows; by default, all up to 8,192. Its layers know their
     options and their device. Returns each winner's name by (m, n, k, activations, exact).
     """
-    from mxfp4_mm import _runtime  # imports Triton, which `import mxfp4_mm` does without
-    from mxfp4_mm._runtime.job import range_top
-
     _formats.require_options(activations or "mxfp4", True if exact is None else exact)
     place = None if device is None else torch.device(device)
     work: dict[torch.device | None, list[Shape]] = {}
@@ -40,10 +40,10 @@ def tune(
         layers = [layer for layer in target.modules() if isinstance(layer, MXFP4Linear)]
         if not layers:
             raise ValueError("the model has no MXFP4Linear layer; convert it first")
-        every_range = sorted({*map(range_top, range(1, _MOST_ROWS + 1))})
+        every_range = sorted({*map(range_top, range(1, _MOST_TUNED_ROWS + 1))})
         counts = every_range if m is None else _integers("m", m if isinstance(m, Iterable) else [m])
         for layer in layers:
-            n, k = _formats.padded_sizes(layer.out_features, layer.in_features)
+            n, k = len(layer.b_shuffle), 2 * layer.b_shuffle.shape[1]
             options = activations or layer.activations, layer.exact if exact is None else exact
             shapes = work.setdefault(place or layer.b_shuffle.device, [])
             shapes += [(rows, n, k, *options) for rows in counts]
@@ -54,8 +54,26 @@ def tune(
 
     winners: dict[Shape, str] = {}
     for where, shapes in work.items():
-        winners |= _runtime.tune_shapes(shapes, where, progress)
+        winners |= _tune_on(where, shapes, progress)
     return winners
+
+
+def _tune_on(device: torch.device | None, shapes: list[Shape], progress: bool) -> dict[Shape, str]:
+    calls = {shape: _call(*shape) for shape in shapes}
+    device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if (gpu := _backends.gpu_of(torch.empty(0, device=device).device)) is None:
+        raise RuntimeError("no GPU was found, and on a CPU there is nothing to tune")
+    for call in tqdm(dict.fromkeys(calls.values()), "Tuning", disable=not progress, unit="shape"):
+        gpu.prefer(call, tuner.winner(gpu, call))
+    return {shape: str(gpu.plan(call)) for shape, call in calls.items()}
+
+
+def _call(m: int, n: int, k: int, activations: Activations, exact: bool) -> Call:
+    if not 0 <= m < MOST_ROWS or max(n, k) >= LONGEST:
+        sizes = f"m = {m}, n = {n} and k = {k}"
+        raise ValueError(f"a shape has {sizes}; m must be from 0 to 2^31, and n and k below 2^23")
+    _formats.require_sizes(n, k)
+    return Call(m, n, k, activations, exact or activations == "bf16").for_choosing()
 
 
 def _sizes(target: object) -> list[tuple[int, int, int]]:

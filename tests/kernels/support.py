@@ -5,15 +5,13 @@ import torch
 import mxfp4_mm
 import submission
 import task
-from mxfp4_mm._hopper import plans as hopper
 
 OFFICIAL = [(case["m"], case["n"], case["k"]) for case in task.TESTS + task.BENCHMARKS]
 TRITON_KERNELS = [submission._PLAIN, submission._TritonSplitK(16, 128, 512, splits=2)]
 
 
 def chip():
-    driver = submission._driver()
-    return submission._chip(driver, torch.empty(0, device="cuda").device)
+    return submission._chip(torch.empty(0, device="cuda").device)
 
 
 def arch():
@@ -25,18 +23,14 @@ def is_cpp(plan):
 
 
 def hip_plan(kernel, pairs=3):
-    return submission._HipSplitK(kernel, pairs, splits=1 if kernel.hand_over == "UNSPLIT" else 3)
-
-
-def variants(kind, mode="ROUNDED"):
-    return kind.families[mode].variants if mode in kind.families else ()
+    return submission._HipSplitK(kernel, pairs, splits=1 if kernel.reduction == "UNSPLIT" else 3)
 
 
 def cpp_plans():
     """A plan for each C++ kernel that is built for this chip."""
     if arch() == "gfx950":
         return [hip_plan(kernel) for kernel in submission._HIP_KERNELS]
-    return [kind(*variant) for kind in hopper.KINDS for variant in variants(kind)]
+    return [submission._Library()]
 
 
 def every_plan():
@@ -47,8 +41,7 @@ def every_plan():
 
 def every_kernel():
     """Every C++ plan, but one of each Triton kernel, which compiles anew for each n and k."""
-    built = cpp_plans() if arch() == "gfx950" else filter(is_cpp, every_plan())
-    return [*built, *TRITON_KERNELS]
+    return [*cpp_plans(), *TRITON_KERNELS]
 
 
 def filled(rows, columns, value, device):

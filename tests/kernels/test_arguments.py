@@ -6,7 +6,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import submission
-from mxfp4_mm._hopper.plans import Warpgroup
 from mxfp4_mm.gfx950 import emulate
 from tests.kernels.support import ones
 
@@ -53,8 +52,6 @@ def test_a_bad_plan_or_out_is_named():
     with emulate():
         with pytest.raises(TypeError, match="plan is a str"):
             submission.run("fused", *inputs)
-        with pytest.raises(ValueError, match="is for another chip than gfx950"):
-            submission.run(Warpgroup(16, 64), *inputs)
         with pytest.raises(ValueError, match=r"out has shape \[4, 512\], but must have \[4, 64\]"):
             submission.run(submission._PLAIN, *inputs, out=inputs[0].clone())
 
@@ -70,9 +67,7 @@ def test_an_unsupported_gpu_is_told_the_supported_ones(monkeypatch, target, name
             submission.best_plan(*ones(4, 64, 512, "cpu"))
 
 
-@pytest.mark.gpu
-def test_a_launch_error_is_raised(device):
-    if torch.version.hip:
-        pytest.skip("needs an NVIDIA Hopper GPU, which refuses a cluster of 32 blocks")
-    with pytest.raises(RuntimeError, match=r"warpgroup 16x64, 32 splits failed to launch: \w+"):
-        submission.run(Warpgroup(16, 64, 32), *ones(4, 64, 4096, device))
+def test_a_launch_error_is_raised():
+    too_wide = submission._HipSplitK(submission._HipKernel(16, 4), pairs=32)
+    with emulate(), pytest.raises(RuntimeError, match=r"split-K 16x1024x512 failed to launch: \w+"):
+        submission.run(too_wide, *ones(4, 64, 512, "cpu"))

@@ -1,6 +1,7 @@
 """Building the C++ kernels: killed, failed, and as the runner does it."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,11 +15,12 @@ from torch.utils.hipify import hipify_python
 
 import submission
 from mxfp4_mm.gfx950 import emulate
+from scripts.paste_kernel import with_current_kernel
 from tests.kernels.support import ones
 
 # Takes the lock that torch's builder takes, in the same way, and then stands in for the compiler.
 BUILD = """
-import sys, time, torch
+import sys, time
 from torch.utils import cpp_extension, file_baton
 import submission
 from mxfp4_mm.gfx950 import emulate
@@ -35,7 +37,7 @@ with emulate():
         return build(**options)
 
     cpp_extension.load_inline = load_inline
-    submission._Chip(submission._driver(), torch.device("cpu")).hip_library()
+    submission._hip_launcher()
 """
 
 
@@ -52,6 +54,8 @@ def test_a_killed_build_does_not_hang_the_next(tmp_path, monkeypatch):
 
 @pytest.mark.gpu
 def test_the_entry_builds_after_a_real_build_was_killed(tmp_path, monkeypatch):
+    if not torch.version.hip:
+        pytest.skip("needs an AMD MI355X, the only GPU for which the entry builds C++")
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "cache"))
     command = [sys.executable, "-E", submission.__file__]
     with subprocess.Popen(command, start_new_session=True) as first:
@@ -75,6 +79,7 @@ def test_a_failed_build_leaves_the_triton_plans(monkeypatch, chosen):
     a, *weights = ones(4, 64, 512, "cpu")
     with emulate(), monkeypatch.context() as patch:
         environment = dict(os.environ)
+        submission._hip_launcher.cache_clear()
         patch.setattr(cpp_extension, "load_inline", fail)
         with pytest.warns(UserWarning, match="did not build.*no compiler for gfx950!"):
             c = submission.custom_kernel((a, None, None, *weights))
@@ -85,9 +90,36 @@ def test_a_failed_build_leaves_the_triton_plans(monkeypatch, chosen):
 def test_hipify_leaves_the_hip_source_as_it_is(tmp_path):
     """On ROCm, load_inline always rewrites its source with hipify; the offline build does not."""
     source = tmp_path / "cuda.cu"
-    source.write_text(submission._hip_source(""))
+    source.write_text(submission._hip_source())
     results = hipify_python.hipify(
         str(tmp_path), output_directory=str(tmp_path), extra_files=[str(source)],
         is_pytorch_extension=True, hipify_extra_files_only=True,
     )  # fmt: skip
     assert Path(results[str(source)].hipified_path).read_text().endswith(source.read_text())
+
+
+LONE_COPY = """
+import sys
+sys.modules["mxfp4_mm"] = None
+import submission, torch
+for m in (4, 64):
+    print(*submission.candidates("sm90", m, 64, 2048), sep="\\n")
+    if torch.cuda.is_available():
+        a, b, scales = submission._trial_inputs(m, 64, 2048, "cuda")
+        c = submission.custom_kernel((a, None, None, b, scales))
+        assert torch.equal(c, submission._plain_product(a, b, scales))
+"""
+
+
+def test_a_lone_copy_has_its_triton_plans_on_hopper(tmp_path):
+    shutil.copy(submission.__file__, tmp_path)
+    command = [sys.executable, "-c", LONE_COPY]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert {line.split()[0] for line in done.stdout.splitlines()} == {"Triton"}
+
+
+def test_the_entrys_copy_of_the_kernel_is_current():
+    entry = Path(submission.__file__).read_text()
+    assert with_current_kernel(entry) == entry, "run `make entry`"
+    assert with_current_kernel(entry.replace("MOST_SPLITS = 8", "MOST_SPLITS = 7")) == entry

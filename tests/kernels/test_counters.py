@@ -6,7 +6,7 @@ import submission
 from mxfp4_mm.gfx950 import emulate
 from tests.kernels.support import chip
 
-SPLIT = submission._HipKernel(16, 4, hand_over="WRITE_THROUGH")
+SPLIT = submission._HipKernel(16, 4, reduction="WRITE_THROUGH")
 
 
 def test_a_call_is_right_after_one_on_another_shape_and_leaves_only_zeros():
@@ -17,5 +17,5 @@ def test_a_call_is_right_after_one_on_another_shape_and_leaves_only_zeros():
             c = submission.run(submission._HipSplitK(SPLIT, 2, splits), *inputs)
             assert torch.equal(c, submission._plain_product(*inputs))
             assert len(emulated.launches) == 1
-            assert not chip().counters(1).any()
+            assert not chip().counters.any()
     assert emulated.warnings == []

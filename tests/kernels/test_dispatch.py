@@ -26,7 +26,7 @@ def test_lists_are_short_distinct_and_have_both_languages(arch):
 def test_a_plan_that_needs_no_write_through_always_remains():
     for shape in itertools.product(*SIZES):
         hip = [plan for plan in candidates("gfx950", *shape) if isinstance(plan, _HipSplitK)]
-        assert {plan.kernel.hand_over for plan in hip} - {"WRITE_THROUGH"}
+        assert {plan.kernel.reduction for plan in hip} - {"WRITE_THROUGH"}
 
 
 @pytest.mark.parametrize(

@@ -30,8 +30,6 @@ def test_extra_memory_is_at_most_the_partial_sums(device):
     shape = 16, 2112, 7168
     inputs = submission._trial_inputs(*shape, device)
     for plan in submission.candidates(arch(), *shape):
-        if getattr(plan, "scratch_bytes", lambda *_: 0)(*shape):
-            continue  # tests/hopper holds these to their own limit
         partial_sums = getattr(plan, "splits", 1) * 4 * (arch() == "gfx950" or not is_cpp(plan))
         submission.run(plan, *inputs)  # makes the counters that later launches share
         before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
@@ -42,15 +40,15 @@ def test_extra_memory_is_at_most_the_partial_sums(device):
 
 def test_the_tuner_is_blind_to_host_time(device, monkeypatch):
     """The fused kernel is several times slower here, but it alone is spared a delay on the host."""
-    launch = chip().launch
+    launch = submission._launch
 
-    def delayed(plan, *arguments, **options):
+    def delayed(chip, plan, *arguments, **options):
         until = time.perf_counter() + 100e-6 * (plan != slow)
         while time.perf_counter() < until:
             pass
-        return launch(plan, *arguments, **options)
+        return launch(chip, plan, *arguments, **options)
 
     shape = 16, 2112, 2048
     fast, slow = submission.candidates(arch(), *shape)[0], submission._PLAIN
-    monkeypatch.setattr(chip(), "launch", delayed)
-    assert chip().tune([slow, fast], *shape) == fast
+    monkeypatch.setattr(submission, "_launch", delayed)
+    assert submission._tune(chip(), [slow, fast], *shape) == fast

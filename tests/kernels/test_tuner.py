@@ -25,7 +25,7 @@ class Stopwatch:
 
     def __call__(self, call, *, grad_to_none, **options):
         list(grad_to_none)  # as Triton's benchmarker does before each run
-        plan = call.args[0]
+        plan = call.args[1]
         self.timed.append(plan)
         if isinstance(time := self.times.get(plan, 10 + len(self.timed)), Exception):
             raise time
@@ -39,12 +39,9 @@ class Spoilt:
     before: object = torch.clone
     after: object = torch.clone
 
-    def launcher(self, chip):
-        def launch(a, b, scales, c):
-            chip.launcher(RIGHT)(a, b, self.before(scales), c)
-            self.after(c)
-
-        return launch
+    def launch(self, chip, a, b, scales, c):
+        RIGHT.launch(chip, a, b, self.before(scales), c)
+        self.after(c)
 
 
 @pytest.fixture
@@ -76,14 +73,14 @@ def test_the_fastest_plan_wins_and_serves_its_bucket(stopwatch):
 )
 def test_a_fast_but_wrong_plan_is_dropped(stopwatch, wrong):
     with pytest.warns(UserWarning, match="dropped the plan Spoilt.*result differs"):
-        assert chip().tune([wrong, RIGHT], *SHAPE) == RIGHT
+        assert submission._tune(chip(), [wrong, RIGHT], *SHAPE) == RIGHT
 
 
 def test_a_plan_that_adds_an_earlier_calls_sums_is_dropped(stopwatch):
     first = []
     stale = Spoilt(after=lambda c: c.copy_(first[0]) if first else first.append(c.clone()))
     with pytest.warns(UserWarning, match="dropped the plan Spoilt.*result differs"):
-        assert chip().tune([stale, RIGHT], *SHAPE) == RIGHT
+        assert submission._tune(chip(), [stale, RIGHT], *SHAPE) == RIGHT
 
 
 def test_no_kernel_is_the_judge_of_the_others(stopwatch, monkeypatch):
@@ -93,8 +90,8 @@ def test_no_kernel_is_the_judge_of_the_others(stopwatch, monkeypatch):
 
 
 def test_with_no_right_plan_the_caller_is_told(stopwatch):
-    with pytest.warns(UserWarning, match="dropped"), pytest.warns(UserWarning, match="unproven"):
-        assert chip().tune([Spoilt(after=torch.Tensor.zero_)], *SHAPE) == submission._PLAIN
+    with pytest.warns(UserWarning, match="dropped"), pytest.raises(RuntimeError, match="no plan"):
+        submission._tune(chip(), [Spoilt(after=torch.Tensor.zero_)], *SHAPE)
 
 
 @pytest.mark.parametrize("shape", [(17, 48, 192), (3, 272, 1856)])
@@ -108,7 +105,7 @@ def test_the_tuners_expected_result_is_the_references(shape):
 def test_a_plan_that_fails_is_dropped(stopwatch):
     stopwatch.times[submission._PLAIN] = RuntimeError("out of registers")
     with pytest.warns(UserWarning, match="dropped the plan Triton fused.*out of registers"):
-        assert chip().tune([submission._PLAIN, RIGHT], *SHAPE) == RIGHT
+        assert submission._tune(chip(), [submission._PLAIN, RIGHT], *SHAPE) == RIGHT
 
 
 def test_running_out_of_memory_decides_nothing(stopwatch):

@@ -10,8 +10,8 @@ import reference
 from bench import _sweep, chart, costs, plans, speed
 from bench._results import CUBLAS, FLOOR, GEMM, HUMMING, MISSING, OURS, Results, Row
 from bench.peers import dot_scaled, floor
-from mxfp4_mm._hopper import heuristics
-from mxfp4_mm._hopper.costs import cost_of, work_of
+from mxfp4_mm._backends.hopper import candidates
+from mxfp4_mm._backends.hopper.costs import cost_of, work_of
 
 
 @pytest.fixture
@@ -65,17 +65,16 @@ def test_a_sweep_is_summed_up_and_drawn_over_m(tmp_path):
 
 
 def test_the_fit_recovers_a_formula_from_its_own_times(tmp_path):
-    shapes = [(m, *layer) for m in costs.ROWS[::4] for layer in costs.LAYERS[::7]]
+    calls = [call for layer in costs.LAYERS[::7] for call in costs.calls_of(*layer)[::3]]
     times = {
-        shape: {it: 2 * cost_of(it, *shape, 132) for it in heuristics.candidates(*shape, 132)}
-        for shape in shapes
+        call: {it: 2 * cost_of(it, call, 132) for it in candidates(call, 132)} for call in calls
     }
     costs.save(times, tmp_path / "times.json")
     assert costs.load(tmp_path / "times.json") == times
     fitted = costs.fit(times)
-    for shape, row in times.items():
+    for call, row in times.items():
         for plan, us in row.items():
-            estimate = fitted[type(plan), plan.mode].of(work_of(plan, *shape, 132))
+            estimate = fitted[plan.kernel].of(work_of(plan, call, 132))
             assert estimate == pytest.approx(us, rel=0.02)
 
 

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from mxfp4_mm import _cpu, dequantize, gemm, pack_weights, quantize, shuffle_scales, shuffle_weight
+from mxfp4_mm import dequantize, gemm, pack_weights, quantize, shuffle_scales, shuffle_weight
+from mxfp4_mm._backends import cpu
 from mxfp4_mm._exact import exact_gemm, round_once
 
 
@@ -40,7 +41,7 @@ def test_every_bfloat16_is_rounded_as_quantize_rounds_it(largest):
     blocks = torch.full((1 << 16, 32), largest, dtype=torch.bfloat16)
     blocks[:, 0] = torch.arange(1 << 16).to(torch.uint16).view(torch.bfloat16)
     expected = dequantize(*quantize(blocks), dtype=torch.float64)
-    torch.testing.assert_close(_cpu._rounded(blocks), expected, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(cpu._rounded(blocks), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("m", [3, 20])
@@ -54,7 +55,7 @@ def test_every_code_and_scale_byte_and_a_nan_row(m):
 
 
 def test_rows_in_chunks_and_weights_at_an_odd_address(operands, monkeypatch):
-    monkeypatch.setattr(_cpu, "_CHUNK_ELEMENTS", 512)
+    monkeypatch.setattr(cpu, "_CHUNK_ELEMENTS", 512)
     (a, b_shuffle, b_scale_sh), expected = operands(7, 512)
     odd = torch.cat([b_shuffle[0, :1], b_shuffle.flatten()])[1:].view_as(b_shuffle)
     assert torch.equal(gemm(a, odd, b_scale_sh), expected)

@@ -11,6 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import mxfp4_mm
 from mxfp4_mm import gemm
+from mxfp4_mm._backends import sources
 
 
 @pytest.fixture(params=["plain torch", "kernels"])
@@ -39,11 +40,12 @@ def test_cpu_tensors_reach_the_kernels_only_inside_emulate(operands):
     assert launch.kernel.startswith("split_k<")
 
 
-def test_the_triton_kernels_serve_when_the_cpp_does_not_build(operands, monkeypatch):
-    monkeypatch.setattr("torch.utils.cpp_extension.load_inline", lambda **options: 1 / 0)
-    arguments, expected = operands(4, 512)
-    with mxfp4_mm.gfx950.emulate(), pytest.warns(UserWarning, match="did not build"):
-        assert torch.equal(gemm(*arguments), expected)
+def test_a_kernel_that_does_not_compile_is_an_error_that_quotes_the_compiler(operands, monkeypatch):
+    text_of = sources.text_of
+    monkeypatch.setattr(sources, "text_of", lambda file: text_of(file) + "\n#error no such luck")
+    arguments, _ = operands(4, 512)
+    with mxfp4_mm.gfx950.emulate(), pytest.raises(RuntimeError, match=r"(?s)compile.*no such luck"):
+        gemm(*arguments)
 
 
 def test_a_nan_weight_makes_only_its_own_column_nan(any_device):
@@ -162,12 +164,12 @@ def test_one_full_graph_serves_every_m(operands, any_device, leading):
 @pytest.mark.parametrize(
     ("name", "spoil", "error", "message"),
     [
-        ("a", lambda a: a.half(), TypeError, "A is torch.float16, but must be torch.bfloat16"),
-        ("a", lambda a: a[0, 0], ValueError, "a is a scalar"),
+        ("a", lambda a: a.half(), TypeError, "a has dtype torch.float16; it must be"),
+        ("a", lambda a: a[0, 0], ValueError, r"a has shape \[\]"),
         ("a", lambda a: a[:, :96], ValueError, "k must be a multiple of 64"),
-        ("a", lambda a: a[:, :256], ValueError, r"B_shuffle has shape \[64, 256\]"),
-        ("b_shuffle", lambda b: b.to("meta"), ValueError, "B_shuffle is on meta"),
-        ("b_scale_sh", lambda scales: scales[:64], ValueError, "B_scale_sh has shape"),
+        ("a", lambda a: a[:, :256], ValueError, r"b_shuffle has shape \[64, 256\]"),
+        ("b_shuffle", lambda b: b.to("meta"), ValueError, "b_shuffle is on meta"),
+        ("b_scale_sh", lambda scales: scales[:64], ValueError, "b_scale_sh has shape"),
         ("a", lambda a: a.float().numpy(), TypeError, "a is a ndarray; it must be a torch.Tensor"),
         ("b_shuffle", lambda b: None, TypeError, "b_shuffle is a NoneType"),
         ("bias", lambda bias: bias.tolist(), TypeError, "bias is a list"),

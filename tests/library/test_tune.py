@@ -1,6 +1,5 @@
 """`tune`, the store of its winners, and what `gemm` does with and without them."""
 
-import json
 import warnings
 
 import pytest
@@ -9,39 +8,33 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mxfp4_mm
-import submission
-from mxfp4_mm import MXFP4Linear, _runtime, gemm, tune
+from mxfp4_mm import MXFP4Linear, _backends, gemm, tune
+from mxfp4_mm._backends import tuner
+from mxfp4_mm._backends.call import Call, range_top, whole_rows
 from mxfp4_mm._exact import round_once
-from mxfp4_mm._hopper import shortcuts
-from mxfp4_mm._runtime.job import range_top, whole_rows
-from mxfp4_mm._runtime.unrounded import PlainTorch
+from tests.backends.support import gpu_of
 from tests.kernels.support import ones
 
 SHAPE = 4, 64, 512
+CALL = Call(*SHAPE)
 
 
 @pytest.fixture
 def restart(device, tmp_path, monkeypatch):
-    """Gives the library's chip as a new process would find it, with a store of this test's own."""
+    """Gives the GPU as a new process would find it, with a store of this test's own."""
     monkeypatch.setenv("MXFP4_MM_PLANS_DIR", str(tmp_path / "plans"))
 
-    def restart():
-        _runtime._chip.cache_clear()
-        shortcuts.table.forget()
-        return _runtime._chip(submission._driver(), torch.empty(0, device=device).device)
+    def forget():
+        _backends._real_gpu.cache_clear()
+        _backends._emulated.clear()
+        _backends.real_repeats.forget()
 
-    yield restart
-    _runtime._chip.cache_clear()
-    shortcuts.table.forget()
-
-
-def job_of(chip, m=SHAPE[0]):
-    return chip.job(m, *SHAPE[1:], "mxfp4", True)
+    yield lambda: forget() or gpu_of(device)
+    forget()
 
 
-def second_plan_wins(chip, monkeypatch):
-    times = iter([2.0, 1.0, *[3.0] * 20])
-    monkeypatch.setattr(chip.driver, "get_benchmarker", lambda: lambda *_, **__: [next(times)])
+def second_plan_wins(gpu, monkeypatch):
+    monkeypatch.setattr(gpu.runtime, "cold_times", lambda runs: [2, 1, *[3] * 20][: len(runs)])
 
 
 def assert_gemm_is_right(device):
@@ -49,28 +42,29 @@ def assert_gemm_is_right(device):
 
 
 def test_gemm_times_nothing_and_stores_nothing(restart, device, monkeypatch):
-    chip = restart()
-    monkeypatch.setattr(chip.driver, "get_benchmarker", lambda: pytest.fail("a plan was timed"))
+    gpu = restart()
+    monkeypatch.setattr(gpu.runtime, "cold_times", lambda runs: pytest.fail("a plan was timed"))
     assert_gemm_is_right(device)
-    assert not chip.store.path.parent.exists()
+    assert not gpu.store.path.parent.exists()
 
 
 def test_a_winner_is_what_gemm_runs_now_and_in_a_new_process(restart, device, monkeypatch, capsys):
-    chip = restart()
-    default, second, *_ = chip.plans(job_of(chip))
-    assert chip.plan(job_of(chip)) == default
-    second_plan_wins(chip, monkeypatch)
+    gpu = restart()
+    default, second, *_ = gpu.candidates(CALL)
+    assert gpu.plan(CALL) == default
+    second_plan_wins(gpu, monkeypatch)
     assert tune(SHAPE) == {(*SHAPE, "mxfp4", True): str(second)}
     assert "Tuning" in capsys.readouterr().err
-    assert chip.plan(job_of(chip)) == restart().plan(job_of(chip)) == second
+    assert gpu.plan(CALL) == restart().plan(CALL) == second
     assert_gemm_is_right(device)
 
 
 def test_a_plan_with_a_wrong_result_is_not_stored(restart, monkeypatch):
-    chip = restart()
-    default, second, *_ = chip.plans(job_of(chip))
-    second_plan_wins(chip, monkeypatch)
-    monkeypatch.setitem(chip._launchers, second, lambda a, b, scales, c: c.zero_())
+    gpu = restart()
+    default, second, *_ = gpu.candidates(CALL)
+    second_plan_wins(gpu, monkeypatch)
+    run = tuner.run
+    monkeypatch.setattr(tuner, "run", lambda *given: run(*given) * (given[2] != second))
     with pytest.warns(UserWarning, match="dropped the plan"):
         assert [*tune(SHAPE, progress=False).values()] == [str(default)]
 
@@ -91,10 +85,11 @@ def test_a_model_is_tuned_with_its_layers_sizes_and_options(restart, device):
 
 
 def test_two_processes_keep_each_others_winners(restart):
-    first, second = restart().store, restart().store
-    first.add("one job", "one plan")
-    second.add("another job", "another plan")
-    assert restart().store.winners == {"one job": "one plan", "another job": "another plan"}
+    first, second = restart(), restart()
+    winners = {call: first.candidates(call)[1] for call in (CALL, CALL._replace(m=16))}
+    for gpu, (call, plan) in zip((first, second), winners.items(), strict=True):
+        gpu.prefer(call, plan)
+    assert {call: restart().plan(call) for call in winners} == winners
 
 
 @pytest.mark.parametrize(
@@ -103,11 +98,10 @@ def test_two_processes_keep_each_others_winners(restart):
     ids=range(7),
 )
 def test_a_damaged_store_costs_one_warning_and_tune_mends_it(restart, device, text):
-    chip = restart()
-    chip.store.path.parent.mkdir()
-    chip.store.path.write_bytes(
-        json.dumps({str(job_of(chip)): "?"}).encode() if text is None else text
-    )
+    gpu = restart()
+    gpu.prefer(CALL, gpu.plan(CALL)._replace(kernel="?"))
+    if text is not None:
+        gpu.store.path.write_bytes(text)
     with pytest.warns(UserWarning, match="the store of plans") as caught:
         restart()
         assert_gemm_is_right(device)
@@ -122,23 +116,23 @@ def test_an_unwritable_store_costs_one_warning_and_winners_last_for_the_process(
     restart, tmp_path, monkeypatch
 ):
     (tmp_path / "plans").write_text("a file where the folder should be")
-    chip = restart()
-    _, second, *_ = chip.plans(job_of(chip))
-    second_plan_wins(chip, monkeypatch)
+    gpu = restart()
+    _, second, *_ = gpu.candidates(CALL)
+    second_plan_wins(gpu, monkeypatch)
     with pytest.warns(UserWarning, match="cannot be written.*MXFP4_MM_PLANS_DIR") as caught:
         tune([SHAPE, (16, 64, 512)], progress=False)
     assert len(caught) == 1
-    assert chip.plan(job_of(chip)) == second
+    assert gpu.plan(CALL) == second
 
 
 def test_a_winner_serves_the_smaller_m_of_its_range_that_have_its_default(restart):
-    chip = restart()
-    top, below, outside = (job_of(chip, m) for m in (256, 240, 208))
-    default, second, *_ = chip.plans(top)
-    before = {job: chip.plan(job) for job in (below, outside)}
-    chip.keep(top, second)
-    assert chip.plan(below) == (second if before[below] == default else before[below])
-    assert chip.plan(outside) == before[outside]
+    gpu = restart()
+    top, below, outside = (CALL._replace(m=m) for m in (256, 240, 208))
+    default, second, *_ = gpu.candidates(top)
+    before = {call: gpu.plan(call) for call in (below, outside)}
+    gpu.prefer(top, second)
+    assert gpu.plan(below) == (second if before[below] == default else before[below])
+    assert gpu.plan(outside) == before[outside]
 
 
 @settings(derandomize=True, database=None)
@@ -154,7 +148,7 @@ def test_ranges_are_narrow_and_hold_their_own_tops(m):
         ("4,64,512", {}, TypeError, "target is '4,64,512'"),
         ((4, 64), {}, ValueError, r"a shape is \[4, 64\]"),
         ((4.0, 64, 512), {}, TypeError, "holds 4.0"),
-        ([SHAPE, (4, 60, 512)], {}, ValueError, "n = 60"),
+        ([SHAPE, (4, 60, 512)], {}, ValueError, "60 x 512"),
         ((-1, 64, 512), {}, ValueError, "m = -1"),
         (SHAPE, {"m": 4}, ValueError, "m is for a model"),
         (SHAPE, {"activations": "fp8"}, ValueError, "activations is 'fp8'"),
@@ -162,36 +156,34 @@ def test_ranges_are_narrow_and_hold_their_own_tops(m):
     ],
 )
 def test_a_bad_argument_is_named_before_anything_is_timed(restart, target, options, error, message):
-    chip = restart()
+    gpu = restart()
     with pytest.raises(error, match=message):
         tune(target, **options)
-    assert not chip.store.winners
+    assert not gpu.store.winners
 
 
 @pytest.mark.parametrize("activations", ["mxfp4", "bf16"])
 def test_when_a_plan_finds_no_memory_one_that_needs_none_runs(
     restart, device, monkeypatch, activations
 ):
-    chip, tried = restart(), []
+    gpu, refused = restart(), []
+    shape = (16, 32, 16384) if device.type == "cpu" else (4096, 4096, 4096)
+    call, empty = Call(*shape, activations), gpu.runtime.empty
+    assert gpu.schedule(call, gpu.plan(call)).scratch_bytes
 
-    class Greedy:
-        def launcher(self, chip):
-            return self.launch
-
-        def launch(self, *tensors):
-            tried.append(self)
+    def without_scratch(shape, strides, dtype):
+        if dtype == torch.uint8:
+            refused.append(shape)
             raise torch.OutOfMemoryError
+        return empty(shape, strides, dtype)
 
-    monkeypatch.setattr(chip, "plan", lambda job: Greedy())
-    assert gemm(*ones(*SHAPE, device), activations=activations).unique().tolist() == [512]
-    assert tried
+    monkeypatch.setattr(gpu.runtime, "empty", without_scratch)
+    for _ in range(2):
+        assert gemm(*ones(*shape, device), activations=activations).unique().tolist() == [shape[2]]
+    assert refused
 
 
-@pytest.mark.parametrize("plain", [False, True], ids=["kernel", "last resort"])
-def test_bf16_activations_are_not_rounded(restart, device, monkeypatch, plain):
-    chip = restart()
-    if plain:
-        monkeypatch.setattr(chip, "plan", lambda job: PlainTorch())
+def test_bf16_activations_are_not_rounded(device):
     torch.manual_seed(0)
     a = torch.randn(19, 1216, device=device).mul(16).round().bfloat16()  # so that sums are exact
     weight, bias = torch.randn(80, 1216, device=device), torch.randn(80, device=device).bfloat16()

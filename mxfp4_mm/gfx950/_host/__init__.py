@@ -9,6 +9,7 @@ from .caches import checked_caches, require_writable_caches
 from .current import not_emulated
 from .hip import abi, extensions
 from .hip.code_object import CodeObject, load_code_object
+from .hip.runtime import hip_runtime
 from .hip.toolchain import hip_compiler
 from .visible_gpu import threads_inherit, visible_gpu
 
@@ -17,6 +18,7 @@ __all__ = [
     "attached",
     "checked_caches",
     "hip_compiler",
+    "hip_runtime",
     "load_code_object",
     "not_emulated",
     "require_writable_caches",

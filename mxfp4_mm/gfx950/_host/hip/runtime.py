@@ -73,6 +73,11 @@ def path() -> Path:
     return file
 
 
+def hip_runtime() -> ctypes.CDLL:
+    """The emulator's HIP runtime and hipRTC, as one library. Use it inside `emulate()`."""
+    return load(path())
+
+
 def load(file: Path) -> ctypes.CDLL:
     """A library stays loaded, and its owner keeps it, from one `emulate()` to the next."""
     if str(file) not in _loaded:

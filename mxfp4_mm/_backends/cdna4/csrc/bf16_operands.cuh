@@ -1,0 +1,38 @@
+// W4A16: A stays bf16, and B is decoded to bf16.
+#pragma once
+#include "gfx950.cuh"
+
+typedef Block Activations, Weights;
+
+struct SharedActivations {
+  Words quarters[4][WAVE];
+  DEVICE void put(u32 lane, const Block& a) {
+    UNROLLED (u32 i = 0; i < 4; ++i) quarters[i][lane] = a[i];
+  }
+  DEVICE Block get(u32 lane) const {
+    return {quarters[0][lane], quarters[1][lane], quarters[2][lane], quarters[3][lane]};
+  }
+};
+
+DEVICE Activations quantise(const Block& block) { return block; }
+
+DEVICE Weights decode(const Array<Words, 1>& codes, const Array<u32, 1>& scales) {
+  const float scale = __builtin_bit_cast(float, (scales[0] & 0xFF) << 23);
+#define PAIR(word, byte) \
+  __builtin_bit_cast(u32, __builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(word, scale, byte))
+  Weights out;
+  UNROLLED (u32 i = 0; i < 4; ++i) {
+    const u32 word = codes[0].word[i];
+    out[i] = {PAIR(word, 0), PAIR(word, 1), PAIR(word, 2), PAIR(word, 3)};
+  }
+  return out;
+}
+
+// Any order of k serves if both operands share it, so a lane keeps to its own block.
+DEVICE void multiply(Sums& sums, const Weights& b, const Activations& a) {
+  typedef Vector<__bf16, 8> Eight;
+  UNROLLED (u32 i = 0; i < 4; ++i)
+    sums = __builtin_bit_cast(Sums, __builtin_amdgcn_mfma_f32_16x16x32_bf16(
+        __builtin_bit_cast(Eight, b[i]), __builtin_bit_cast(Eight, a[i]),
+        __builtin_bit_cast(Vector<float, 4>, sums), 0, 0, 0));
+}

@@ -1,0 +1,86 @@
+"""Which of gfx950's plans are worth timing for a call, and which is the default."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+
+from ..call import Call
+from ..plan import Plan, cdiv
+from ..sources import constants
+from .schedules import K_TILE, PAIR_N, split_k_tiles
+
+_PHASES, _MOST_PAIRS, _MOST_SPLITS = constants(
+    "cdna4/csrc/split_k.cuh", "PHASES", "MOST_PAIRS", "MOST_SPLITS"
+)
+# Rows, k-tiles in a stage, the cache policies of B and C, and how splits are added. Where costs
+# tie, the earlier one is the default.
+_SPLIT_K = [
+    (16, 4, "ONCE", "ONCE", "UNSPLIT"),
+    (16, 4, "CACHED", "ONCE", "UNSPLIT"),
+    (16, 4, "CACHED", "CACHED", "UNSPLIT"),
+    (16, 8, "ONCE", "ONCE", "UNSPLIT"),
+    (16, 8, "CACHED", "ONCE", "UNSPLIT"),
+    (16, 4, "ONCE", "ONCE", "WRITE_THROUGH"),
+    (16, 4, "CACHED", "ONCE", "WRITE_THROUGH"),
+    (16, 4, "CACHED", "ONCE", "FENCED"),
+    (32, 4, "CACHED", "ONCE", "UNSPLIT"),
+    (32, 4, "CACHED", "CACHED", "UNSPLIT"),
+]
+_SHORT_STAGE = 4  # k-tiles. bf16 operands are four times as large, so no longer stage fits LDS
+_REDUCTION_COSTS = {"UNSPLIT": 0, "WRITE_THROUGH": 2.3, "FENCED": 5.4}
+_NARROW, _WIDE = Plan("large", 128, 128), Plan("large", 128, 256)
+# Below either, a launch of its own for quantising A costs more than it saves.
+_LARGE_ROWS, _LARGE_PRODUCTS = 256, 6.5e9
+_MOST_CLOSE, _CLOSE = 5, 1.25  # plans, and times the lowest cost
+
+
+def variants(call: Call) -> Iterator[Plan]:
+    if call.transposed or call.experts or call.rotation:
+        return
+    for rows, k_tiles, *rest in _SPLIT_K:
+        if call.activations == "mxfp4" or k_tiles == _SHORT_STAGE:
+            yield Plan("split_k", rows, PAIR_N, (k_tiles, *rest))
+    if call.activations == "mxfp4":
+        yield from (_NARROW, _WIDE)
+
+
+def candidates(call: Call, units: int) -> list[Plan]:
+    if not (kernels := [*variants(call)]):
+        return []
+    split_k = _close_split_k([it for it in kernels if it.kernel == "split_k"], call, units)
+    if _WIDE not in kernels or call.m < _LARGE_ROWS:
+        return split_k
+    # With two workgroups for each CU, one computes while the other waits.
+    is_full = call.m * call.n >= 2 * units * _WIDE.rows * _WIDE.columns
+    large = [_WIDE, _NARROW] if is_full else [_NARROW, _WIDE]
+    return large + split_k if call.m * call.n * call.k > _LARGE_PRODUCTS else split_k + large
+
+
+def _close_split_k(kernels: list[Plan], call: Call, units: int) -> list[Plan]:
+    """Each kernel at its best sizes, less those that cannot win."""
+    cost, ranked = functools.partial(_cost, call=call, units=units), []
+    for plan in kernels:
+        k_tiles, b_policy, _, reduction = plan.options
+        if b_policy == "ONCE" and call.m > plan.rows:
+            continue  # other workgroups would have to fetch B again
+        most_pairs = _MOST_PAIRS if k_tiles == _SHORT_STAGE else 1  # more fill the queue of loads
+        splits = [1] if reduction == "UNSPLIT" else range(2, _MOST_SPLITS + 1)
+        sizes = itertools.product(range(PAIR_N, most_pairs * PAIR_N + 1, PAIR_N), splits)
+        ranked.append(min((plan._replace(columns=n, splits=s) for n, s in sizes), key=cost))
+    ranked.sort(key=cost)
+    close = [plan for plan in ranked[:_MOST_CLOSE] if cost(plan) < _CLOSE * cost(ranked[0])]
+    # This one needs no scratch, nor the write-through that AMD does not promise in words.
+    unsplit = next(plan for plan in ranked if plan.options[-1] == "UNSPLIT")
+    return [*dict.fromkeys([*close, unsplit])]
+
+
+def _cost(plan: Plan, call: Call, units: int) -> float:
+    """Rough microseconds, fitted to the project's timing model. They only rank the plans."""
+    k_tiles, reduction = int(plan.options[0]), str(plan.options[-1])
+    across, down = split_k_tiles(call, plan)
+    stages = cdiv(call.k, plan.splits * k_tiles * K_TILE)
+    from_memory = cdiv(stages, min(_PHASES, down))  # the others find B in L2
+    rounds = cdiv(across * down * plan.splits, units)
+    overlap = 0.92 if rounds == 2 else 1  # two workgroups on a CU hide each other's waits
+    work = overlap * rounds * stages * k_tiles * (0.004 * plan.rows + 0.003 * plan.columns / PAIR_N)
+    return work + 0.28 * from_memory + 0.08 * stages + _REDUCTION_COSTS[reduction]

@@ -1,0 +1,75 @@
+"""The launches that each of gfx950's kernels makes of a call."""
+
+from collections.abc import Callable
+
+import torch
+
+from ..call import Call
+from ..plan import Address, Launch, Plan, Schedule, cdiv, kernel
+from ..sources import constants
+
+K_TILE, FRAG_N = constants("csrc/mxfp4.cuh", "K_TILE", "FRAG_N")
+(WAVE,) = constants("cdna4/csrc/gfx950.cuh", "WAVE")
+DIES, _COUNTER_WORDS = constants("cdna4/csrc/split_k.cuh", "DIES", "COUNTER_WORDS")
+_A_TILE_ROWS, _A_TILE_K, _A_TILE_BYTES = constants(
+    "cdna4/csrc/large.hip", "A_TILE_ROWS", "A_TILE_K", "A_TILE_BYTES"
+)
+PAIR_N = 2 * FRAG_N
+_WEIGHTS = Address("b"), Address("scales")
+
+
+def schedule(call: Call, plan: Plan, units: int, a: Address, c: Address) -> Schedule:
+    return _SCHEDULES[plan.kernel](call, plan, a, c)
+
+
+def split_k_tiles(call: Call, plan: Plan) -> tuple[int, int]:
+    """Across and down. Idle workgroups pad a row, so that those which share B share a die."""
+    down = cdiv(call.m, plan.rows)
+    unit = DIES if down > 1 else 1
+    return cdiv(call.n, plan.columns * unit) * unit, down
+
+
+def _epilogue(call: Call) -> tuple[str, str, tuple[Address, ...]]:
+    """Its type, the types of its arguments, and those."""
+    return ("AddBias", ", const Four*", (Address("bias"),)) if call.bias else ("Unchanged", "", ())
+
+
+def _split_k(call: Call, plan: Plan, a: Address, c: Address) -> Schedule:
+    stage_k_tiles, *_, reduction = plan.options
+    epilogue, more_types, more = _epilogue(call)
+    template = ", ".join(map(str, (plan.rows, *plan.options, epilogue)))
+    function = f"split_k<SplitK<{template}>{more_types}>"
+    k_tiles = 2 * cdiv(call.k, 2 * K_TILE * plan.splits)  # a split is whole scale tiles
+    splits, pairs = cdiv(call.k, K_TILE * k_tiles), plan.columns // PAIR_N
+    slots = 0 if reduction == "UNSPLIT" else cdiv(call.m, plan.rows) * cdiv(call.n, PAIR_N)
+    sizes = call.a_pitch, call.m, call.n, call.k, pairs, k_tiles, splits
+    launch = Launch(
+        kernel("cdna4/csrc/split_k.hip", function, ROUNDS_A=call.activations == "mxfp4"),
+        (*split_k_tiles(call, plan), splits),
+        (a, *_WEIGHTS, c, *sizes, Address("scratch"), Address("counters"), *more),
+        threads=(int(stage_k_tiles) + pairs) * WAVE,
+    )
+    partial_sums = slots * splits * plan.rows * PAIR_N * torch.float32.itemsize
+    return Schedule([launch], partial_sums, slots * _COUNTER_WORDS)
+
+
+def _large(call: Call, plan: Plan, a: Address, c: Address) -> Schedule:
+    file, quantised = "cdna4/csrc/large.hip", Address("scratch")
+    across, down = cdiv(call.k, _A_TILE_K), cdiv(call.m, _A_TILE_ROWS)
+    arguments = a, quantised, call.a_pitch, call.m, call.k
+    prologue = Launch(kernel(file, "quantise_a"), (across, down, 1), arguments, threads=4 * WAVE)
+    epilogue, more_types, more = _epilogue(call)
+    tiles = cdiv(call.m, plan.rows) * cdiv(call.n, plan.columns)
+    product = Launch(
+        kernel(file, f"multiply_large<Large<{plan.rows}, {plan.columns}, {epilogue}>{more_types}>"),
+        (cdiv(tiles, DIES) * DIES, 1, 1),
+        (quantised, *_WEIGHTS, c, call.m, call.n, call.k, *more),
+        threads=plan.rows // _A_TILE_ROWS * WAVE,
+    )
+    return Schedule([prologue, product], across * down * _A_TILE_BYTES)
+
+
+_SCHEDULES: dict[str, Callable[[Call, Plan, Address, Address], Schedule]] = {
+    "split_k": _split_k,
+    "large": _large,
+}

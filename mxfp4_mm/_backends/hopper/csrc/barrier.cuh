@@ -1,0 +1,50 @@
+// A barrier in shared memory, which counts arrivals and bytes.
+#pragma once
+#include "sm90.cuh"
+
+DEVICE u32 address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
+
+// Lets wgmma and TMA see what this thread has written to shared memory.
+DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Waits for every thread of the cluster that has not ended. It orders no other memory.
+DEVICE void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+struct alignas(8) Barrier {
+  unsigned long long state;
+  DEVICE void expect(u32 arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address_of(this)), "r"(arrivals));
+  }
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address_of(this)) : "memory");
+  }
+  DEVICE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+                 ::"r"(address_of(this)), "r"(bytes) : "memory");
+  }
+  // Writes sums to `to` in another block of the cluster, counting the bytes at its barrier.
+  DEVICE void send(u32 block, Sums& to, const Sums& sums) {
+    asm volatile("{ .reg .u32 to, count; mapa.shared::cluster.u32 to, %0, %2;"
+                 " mapa.shared::cluster.u32 count, %1, %2;"
+                 " st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+                 " [to], {%3, %4, %5, %6}, [count]; }"
+                 ::"r"(address_of(&to)), "r"(address_of(this)), "r"(block),
+                   "f"(sums.item[0]), "f"(sums.item[1]), "f"(sums.item[2]), "f"(sums.item[3]));
+  }
+  DEVICE void wait(u32 round) {
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+                 " @!done bra again; }" ::"r"(address_of(this)), "r"(round % 2) : "memory");
+  }
+  // For what other blocks send, once. `wait` acquires only the writes of its own block.
+  DEVICE void wait_for_cluster() {
+    asm volatile("{ .reg .pred done;"
+                 " again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], 0;"
+                 " @!done bra again; }" ::"r"(address_of(this)) : "memory");
+  }
+};

@@ -1,0 +1,114 @@
+// Hopper has no FP4 unit, so both operands become bf16: B is decoded, and if ROUNDS_A is set, A is
+// rounded to the FP4 grid.
+#pragma once
+#include "sm90.cuh"
+
+// Rounded activations are at 1/64 of their value and weights at 1/4, which is exact for every
+// scale and overflows for none. The sums are multiplied by this.
+constexpr float RESTORE = ROUNDS_A ? 64 * 4 : 4;
+
+DEVICE u32 largest_of(const Words& x) {
+  return larger(larger(x.word[0], x.word[1]), larger(x.word[2], x.word[3]));
+}
+
+// The scales of two blocks from their largest magnitudes. Scale byte 255 comes out as Inf.
+DEVICE u32 scales_of(u32 largest) {
+  constexpr u32 INFINITE = NAN_SCALE << FRACTION_BITS;
+  u32 power = (smaller(largest, both(INFINITE - ROUND_UP)) + both(ROUND_UP)) & both(INFINITE);
+  return larger(times(power, power_of_two(-2)), power_of_two(-126));
+}
+
+// Values i and i + 4 of eight, the order in which codes decode.
+DEVICE u32 pair_of(const Words& eight, int i) {
+  return __byte_perm(eight.word[i / 2], eight.word[i / 2 + 2], i % 2 ? 0x7632 : 0x5410);
+}
+
+// That pair, rounded to the FP4 grid. Added to its own power of two, x / 64 keeps just the bits
+// that FP4 has. Nothing reaches 7, so no clamp.
+DEVICE u32 rounded_pair(const Words& eight, int i, u32 scale) {
+  u32 x = pair_of(eight, i);
+  u32 pivot = larger(x & both(0xFF80), scale);
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(power_of_two(-6)), "r"(pivot));
+  return minus(x, pivot);
+}
+
+// Four adjacent lanes share a row's k-tile, and each holds the same quarter of all four blocks.
+// Each block's largest magnitude, of no particular sign: blocks 0 and 1, then 2 and 3.
+DEVICE Array<u32, 2> largest_of_blocks(const Block& values) {
+  Array<u32, 2> largest;
+  UNROLLED (int i = 0; i < 2; ++i) {
+    const u32 x = largest_of(values[2 * i]), y = largest_of(values[2 * i + 1]);
+    largest[i] = larger(__byte_perm(x, y, 0x5410), __byte_perm(x, y, 0x7632));
+    largest[i] = larger(largest[i], __shfl_xor_sync(~0u, largest[i], 1));
+    largest[i] = larger(largest[i], __shfl_xor_sync(~0u, largest[i], 2));
+  }
+  return largest;
+}
+
+// Item i has, of each block, the quarter's values i and i + 4: the order in which codes decode.
+DEVICE Block operand_of(const Block& values) {
+  Block out;
+  if constexpr (!ROUNDS_A) {
+    UNROLLED (int i = 0; i < 16; ++i) out[i / 4].word[i % 4] = pair_of(values[i % 4], i / 4);
+  } else {
+    const Array<u32, 2> largest = largest_of_blocks(values);
+    UNROLLED (int block = 0; block < 4; ++block) {
+      const u32 scale = __byte_perm(scales_of(largest[block / 2]), 0, block % 2 ? 0x3232 : 0x1010);
+      UNROLLED (int i = 0; i < 4; ++i) out[i].word[block] = rounded_pair(values[block], i, scale);
+    }
+  }
+  return out;
+}
+
+// With its magnitude in bf16's lowest exponent bits, a code reads as its value * 2^-126.
+constexpr u32 SPREAD_CODE = 0x81C0;
+constexpr u32 DIRECT_SCALE = 130;  // one bf16 factor reaches no further
+DEVICE u32 first_factor(u32 scale, bool live = true) {
+  return least(scale, DIRECT_SCALE) * both(1 << 7) + (live ? both(124 << 7) : 0);
+}
+DEVICE u32 second_factor(u32 scale) {
+  return scale == NAN_SCALE ? ~0u : both((max(scale, DIRECT_SCALE) - 3) << 7);
+}
+
+// Of a word's eight codes, i and i + 4 for i = 2 half and 2 half + 1.
+DEVICE Array<u32, 2> decode_pairs(u32 word, u32 half, u32 factor) {
+  u32 apart;  // the signs, moved away from their magnitudes
+  asm("lop3.b32 %0, %1, %2, 0x01DC01DC, 0xE4;"
+      : "=r"(apart) : "r"(half ? word >> 6 : word << 2), "r"(half ? word : word << 8));
+  return {times(apart << 4 & both(SPREAD_CODE), factor), times(apart & both(SPREAD_CODE), factor)};
+}
+
+// A lane's two blocks of weights as eight operands: [half][w] comes from word w of each.
+typedef Array<Block, 2> Weights;
+DEVICE Weights decode(const Array<Words, 2>& codes, const Array<u32, 2>& scales, bool live = true) {
+  Weights out;
+  UNROLLED (u32 i = 0; i < 16; ++i) {
+    const u32 half = i / 8, w = i / 2 % 4, column = i % 2;
+    const auto pairs =
+        decode_pairs(codes[column].word[w], half, first_factor(scales[column], live));
+    out[half][w].word[column] = pairs[0], out[half][w].word[column + 2] = pairs[1];
+  }
+  if (__any_sync(~0u, max(scales[0], scales[1]) > DIRECT_SCALE))  // rare
+    UNROLLED (u32 i = 0; i < 32; ++i) {
+      u32& pair = out[i / 16][i / 4 % 4].word[i % 4];
+      pair = times(pair, second_factor(scales[i % 2]));
+    }
+  return out;
+}
+
+// The plainest way to use all that: a lane rounds a whole block, and mma takes it from there.
+struct Activations { u32 pair[16]; };
+
+DEVICE Activations quantise(const Block& block) {
+  u32 halves = larger(larger(largest_of(block[0]), largest_of(block[1])),
+                      larger(largest_of(block[2]), largest_of(block[3])));
+  u32 scale = scales_of(larger(halves, __byte_perm(halves, 0, 0x1032)));
+  Activations out;
+  UNROLLED (int i = 0; i < 16; ++i) out.pair[i] = rounded_pair(block[i / 4], i % 4, scale);
+  return out;
+}
+
+// Any order of k serves if both operands share it, so no value moves between lanes.
+DEVICE void multiply(Sums& sums, const Weights& b, const Activations& a) {
+  UNROLLED (int i = 0; i < 8; ++i) mma(sums, b[i % 2][i / 2], a.pair[2 * i], a.pair[2 * i + 1]);
+}

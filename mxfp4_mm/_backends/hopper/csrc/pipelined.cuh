@@ -1,0 +1,223 @@
+// For large products. A and B arrive by TMA, and the warps only decode B, in registers, and
+// multiply. The file that includes this one has defined the MainLoop that does so.
+//
+//   A         --TMA--> | ring of | --> wgmma --> sums --> staging --> C
+//   B, scales --TMA--> | stages  | --> decode --^     `-> or, if k is split, to the cluster
+//
+// A block works on tiles of ROWS x COLUMNS of C, and RESIDENT blocks share a multiprocessor. If k
+// is whole a block takes tile after tile, and the ring fills for the next while one is stored. If
+// not, a cluster has one tile. One warp for each fragment of B multiplies, in groups of four. Two
+// more warps start the copies.
+#pragma once
+#include "epilogues.cuh"
+#include "ring.cuh"
+
+constexpr u32 MOST_SPLITS = 8;  // the largest cluster that every Hopper allows
+constexpr u32 MOST_GROUPED_SPLIT_ROWS = 32;
+constexpr bool MAY_SPLIT = !Scheduler::RAGGED || ROWS <= MOST_GROUPED_SPLIT_ROWS;
+constexpr u32 PREFETCHED_K_TILES = 8;
+
+// Where the sums need it, a whole group of copiers gives registers to the others.
+constexpr bool TAKES_REGISTERS = ROWS * MainLoop::SUMS_PER_OUTPUT * GROUPS > 288;
+constexpr u32 COPIERS_REGISTERS = GROUPS == 2 ? 40 : 32;
+constexpr u32 MULTIPLIERS_REGISTERS = GROUPS == 2 ? 232 : 160;
+constexpr u32 THREADS = GROUPS * GROUP_THREADS + (TAKES_REGISTERS ? GROUP_THREADS : 2 * WARP);
+
+typedef MainLoop::Stage Stage;
+typedef Line Staging[GROUPS][ROWS];
+DEVICE constexpr u32 shared_bytes(u32 blocks) { return (228 / blocks - 1) << 10; }
+constexpr u32 BESIDE_RING = sizeof(Staging) + ceil_div(sizeof(MainLoop::Memory) + 256, 1024) * 1024;
+constexpr u32 STAGES = least((shared_bytes(RESIDENT) - BESIDE_RING) / sizeof(Stage), 8);
+
+struct Pipelined {
+  struct Memory {
+    union {
+      struct { Stage ring[STAGES]; Staging staging; };
+      Sums inbox[MAY_SPLIT ? FRAGS_N : 1][FRAGS_M + MOST_SPLITS - 1][WARP];
+      // Or a launch that starts early may put more blocks on the multiprocessors that are free.
+      char too_much_for_more[shared_bytes(RESIDENT + 1)];
+    };
+    MainLoop::Memory of_loop;
+    Barrier filled[STAGES], drained[STAGES], delivered[FRAGS_N];
+  };
+  static_assert(sizeof(Memory) <= shared_bytes(RESIDENT));
+
+  const Inputs& in;
+  const Map& c;
+  const Scheduler& scheduler;
+  const Epilogue& epilogue;
+  const MainLoop::Arguments& arguments;
+  Memory& memory;
+  const Problem& p = in.p;
+  const u32 lane = in.lane, warp = in.warp, group = warp / GROUP_WARPS;
+  MainLoop loop{{}, in, arguments, memory.of_loop};
+  Ring<Stage, STAGES> ring{memory.ring, memory.filled, memory.drained};
+
+  DEVICE void run() {
+    if (group < GROUPS && lane == 0) {
+      if (const Tile first = scheduler.foreseen(p); first.rows)
+        WeightTile::prefetch(in, first, PREFETCHED_K_TILES);
+      // One warp could set the barriers up only one after another.
+      for (u32 stage = warp; stage < STAGES; stage += FRAGS_N)
+        memory.filled[stage].expect(2), memory.drained[stage].expect(FRAGS_N);
+      memory.delivered[warp].expect(1), memory.of_loop.set_up(warp);
+      publish_barriers();
+    } else if (warp == FRAGS_N && lane == 0) {
+      in.b.prefetch(), in.scales.prefetch(), in.a.prefetch(), c.prefetch();
+    }
+    __syncthreads();
+    await_previous_kernel(), let_next_kernel_start();
+    if (group < GROUPS) {
+      if (TAKES_REGISTERS)
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MULTIPLIERS_REGISTERS));
+      scheduler.for_each_tile(p, [&](const Tile& tile) { compute(tile); });
+      await_sources_read();
+      loop.finish(*this);
+    } else {
+      if (TAKES_REGISTERS)
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COPIERS_REGISTERS));
+      if (warp == FRAGS_N && lane == 0)
+        fill_ring([&](Stage& to, auto&... rest) { to.weights.copy(in, rest...); });
+      if (warp == FRAGS_N + 1 && lane == 0)
+        fill_ring([&](Stage& to, auto&... rest) { loop.copy_activations(to, rest...); });
+    }
+  }
+
+  template <class Copy> DEVICE void fill_ring(Copy copy) {
+    scheduler.for_each_tile(p, [&](const Tile& tile) {
+      for (u32 k_tile = in.k_tile0; k_tile < in.end_k_tile; ++k_tile, ring.advance()) {
+        ring.await_drained();
+        copy(ring.current(), memory.filled[ring.stage], tile, k_tile);
+      }
+    });
+  }
+
+  DEVICE void compute(const Tile& tile) {
+    if (Scheduler::RAGGED) epilogue.prefetch(column_of(tile, 0));
+    Sums sums[FRAGS_M] = {};
+    multiply(sums, tile);
+    if (MAY_SPLIT && gridDim.z > 1) add_splits(sums, tile);
+    else store(sums, tile);
+  }
+
+  // A ragged tile is multiplied by the lowest instruction that covers its rows.
+  template <u32 FRAGS = Scheduler::RAGGED ? 2 : FRAGS_M>
+  DEVICE void multiply(Sums (&sums)[FRAGS_M], const Tile& tile) {
+    if constexpr (FRAGS < FRAGS_M)
+      if (tile.rows > FRAGS * FRAG_M) return multiply<FRAGS + 2>(sums, tile);
+    loop.multiply((Sums(&)[FRAGS])sums, ring, tile);
+  }
+
+  // A column of this warp's, as the epilogue counts them.
+  DEVICE u64 column_of(const Tile& tile, u32 own) const {
+    return u64(tile.expert) * p.n + least((tile.frag0 + warp) * FRAG_N + own, p.n - 2 + own % 2);
+  }
+
+  // A lane has two rows of two columns, which are 8 apart. If the loop is INTERLEAVED they are
+  // adjacent, and two warps take turns along their 32 columns: this is then where a lane's lie.
+  DEVICE u32 interleaved_column() const { return warp / 2 * 32 + lane_row(lane) * 4 + warp % 2 * 2; }
+
+  // The sums go by way of shared memory, so that whole lines are stored.
+  DEVICE void store(const Sums (&sums)[FRAGS_M], const Tile& tile) const {
+    constexpr u32 GROUP_COLUMNS = GROUP_WARPS * FRAG_N;
+    const u32 thread = threadIdx.x % GROUP_THREADS;
+    const u32 column0 = tile.frag0 * FRAG_N + group * GROUP_COLUMNS;
+    Line* const staging = memory.staging[group];
+    const u32 fetched[] = {epilogue.fetch(column_of(tile, lane_row(lane))),
+                           epilogue.fetch(column_of(tile, lane_row(lane) + 8))};
+    if (!Scheduler::RAGGED && thread == 0) await_sources_read();
+    in.sync_own_group();
+    if constexpr (MainLoop::INTERLEAVED) {
+      const u32 word = interleaved_column() % GROUP_COLUMNS / 2;
+      UNROLLED (u32 i = 0; i < 2 * FRAGS_M; ++i) {
+        const u32 row = 2 * lane_block(lane) + i % 2;
+        staging[i / 2 * FRAG_M + row][swizzled(row, word / 4)].word[word % 4] =
+            to_bf16(sums[i / 2].item[i % 2], sums[i / 2].item[i % 2 + 2]);
+      }
+    } else {
+      const u32 row = lane / 16 * FRAG_M + lane % FRAG_M;
+      const u32 unit = swizzled(row, warp % GROUP_WARPS * 2 + lane / 8 % 2);
+      UNROLLED (u32 f = 0; f < FRAGS_M; f += 2) {
+        if (Scheduler::RAGGED && f * FRAG_M >= tile.rows) break;
+        u32 pairs[4];
+        UNROLLED (u32 i = 0; i < 4; ++i) {
+          const float* two = sums[f + i / 2].item + i % 2 * 2;
+          pairs[i] = epilogue(to_bf16(two[0], two[1]), fetched[i % 2]);
+        }
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                     ::"r"(address_of(&staging[f * FRAG_M + row][unit])), "r"(pairs[0]),
+                       "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+      }
+    }
+    if constexpr (Scheduler::RAGGED) {  // TMA would write the rows below the tile too
+      in.sync_own_group();
+      const u32 first = thread / 8, unit = thread % 8, column = column0 + unit * 8;
+      Words* to = (Words*)(p.c + (u64(tile.row0 + first) * p.n + column) * BF16_BYTES);
+      const u32 rows = column < p.n ? tile.rows : 0;
+      UNROLLED (u32 row = 0; row < ROWS; row += 16, to += 2 * p.n)
+        if (row + first < rows) *to = staging[row + first][swizzled(first, unit)];
+    } else {
+      publish_shared(), in.sync_own_group();
+      if (thread == 0) c.store(staging, column0 / 2, tile.row0);
+    }
+  }
+
+  // The block of the cluster that finishes one of a warp's fragments.
+  DEVICE u32 owner_of(u32 f) const { return (f + warp) % gridDim.z; }
+
+  // Sends each fragment's sums to its owner, into the memory that was the ring. There the same
+  // warp adds them in order.
+  DEVICE void add_splits(const Sums (&sums)[FRAGS_M], const Tile& tile) const {
+    const u32 split = blockIdx.z, splits = gridDim.z, frags = ceil_div(tile.rows, FRAG_M);
+    const u32 first = (split + splits - owner_of(0)) % splits;
+    const u32 owned = (frags + splits - 1 - first) / splits;
+    const u32 fetched = epilogue.fetch_adjacent(column_of(tile, 2 * lane_row(lane)));
+    Barrier& delivered = memory.delivered[warp];
+    if (lane == 0) delivered.arrive_expecting(owned * (splits - 1) * WARP * sizeof(Sums));
+    meet_cluster();
+    u32 owner = owner_of(0), place = split, count = 0;
+    UNROLLED (u32 f = 0; f < FRAGS_M; ++f) {
+      if (f >= frags) break;
+      Sums& to = memory.inbox[warp][place][lane];
+      if (owner == split) to = sums[f];
+      else delivered.send(owner, to, sums[f]);
+      if (++owner == splits) owner = 0;
+      if (++count == splits) count = 0, place += splits;
+    }
+    delivered.wait_for_cluster(), __syncwarp();
+
+    // Columns that were 8 apart are read so as to be adjacent.
+    constexpr bool AS_SENT = MainLoop::INTERLEAVED;
+    const u32 from = lane_row(lane) % 4 * 8 + lane_block(lane), item = lane_row(lane) / 4 * 2;
+    const u32 own = AS_SENT ? interleaved_column() : warp * FRAG_N + 2 * lane_row(lane);
+    const u32 column = tile.frag0 * FRAG_N + own, pitch = p.n * BF16_BYTES;
+    if (column >= p.n) return;
+    constexpr u32 AT_ONCE = least(FRAGS_M / 2, 4);
+    _Pragma("unroll 1") for (u32 done = 0; done < owned; done += AT_ONCE) {
+      Sums totals[AT_ONCE] = {};
+      _Pragma("unroll 2") for (u32 other = 0; other < splits; ++other)
+        UNROLLED (u32 i = 0; i < AT_ONCE; ++i) {
+          const Sums* part = memory.inbox[warp][least(done + i, owned - 1) * splits + other];
+          const float2 x = *(const float2*)(part[from].item + item);
+          const float2 y = *(const float2*)(part[from + 4].item + item);
+          totals[i] += AS_SENT ? part[lane] : Sums{x.x, x.y, y.x, y.y};
+        }
+      UNROLLED (u32 i = 0; i < AT_ONCE; ++i)  // a fragment past the last lies past the rows
+        store_fragment(p.c + u64(tile.row0) * pitch + column * BF16_BYTES, pitch,
+                       (first + (done + i) * splits) * FRAG_M, tile.rows, lane, totals[i], 1,
+                       epilogue, fetched);
+    }
+  }
+};
+
+#define CONSTANT const __grid_constant__
+__global__ __launch_bounds__(THREADS, RESIDENT) void pipelined(
+    CONSTANT Map a, CONSTANT Map b, CONSTANT Map scales, CONSTANT Map c, CONSTANT Problem p,
+    CONSTANT Scheduler scheduler, CONSTANT Epilogue epilogue,
+    CONSTANT MainLoop::Arguments arguments, u32 split_k_tiles) {
+  __shared__ Pipelined::Memory memory;
+  const u32 k_tile0 = blockIdx.z * split_k_tiles;
+  const u32 end_k_tile = least(k_tile0 + split_k_tiles, ceil_div(p.k, K_TILE));
+  const Inputs in{p, a, b, scales, k_tile0, end_k_tile};
+  Pipelined{in, c, scheduler, epilogue, arguments, memory}.run();
+}

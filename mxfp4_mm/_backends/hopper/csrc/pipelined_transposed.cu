@@ -1,0 +1,94 @@
+// The pipelined kernel's main loop for the input's gradient: C [m, n] = A [m, k] times weights of
+// k rows by n. The sums run down the weights, so adjacent values along k have different scales.
+//
+// ldmatrix transposes 16-bit units, and so gives a lane four codes of each of two rows. Those
+// decode to pairs along k, in A's own order, so no earlier launch is needed.
+#include "operands.cuh"
+#include "ring.cuh"
+
+// A k-tile of the weights is FRAGS_K fragments by the tile's columns, within one scale tile.
+constexpr u32 FRAGS_K = K_TILE / FRAG_N, FRAG_LINES = COLUMNS * (FRAG_N / 2) / LINE_BYTES;
+static_assert(2 * K_TILE % COLUMNS == 0);
+
+struct WeightTile {
+  Line b[FRAGS_K][FRAG_LINES];
+  uint2 scale_tiles[FRAGS_K / 2][SCALE_TILE_BYTES / 8];  // the words of two rows
+
+  DEVICE static void prefetch(const Inputs&, const Tile&, u32) {}
+
+  DEVICE void copy(const Inputs& in, Barrier& done, const Tile& tile, u32 k_tile) {
+    const u32 frag = tile.expert * (in.p.k / FRAG_N) + k_tile * FRAGS_K;
+    const u32 pair = (tile.expert * ceil_div(in.p.k, 256) * 2 + k_tile) * (FRAGS_K / 2);
+    done.arrive_expecting(sizeof(WeightTile));
+    in.b.load(b, done, tile.shares_weights ? AS_USUAL : BRIEFLY, 0, tile.frag0, frag);
+    in.scales.load(scale_tiles, done, AS_USUAL, tile.frag0 / 16 * (SCALE_TILE_BYTES / 4), pair);
+  }
+};
+
+struct MainLoop : LoopDefaults {
+  static constexpr bool INTERLEAVED = true;
+  struct alignas(1024) Stage {
+    Line a[2][ROWS];
+    WeightTile weights;
+  };
+  const Inputs& in;
+  const Arguments& arguments;
+  Memory& memory;
+
+  DEVICE void copy_activations(Stage& to, Barrier& done, const Tile& tile, u32 k_tile) {
+    in.copy_rows(to.a, done, tile, k_tile);
+  }
+
+  // Two warps share a block of the weights' columns, and each takes two of every four codes.
+  template <u32 FRAGS, class Ring>
+  DEVICE void multiply(Sums (&sums)[FRAGS], Ring& ring, const Tile& tile) {
+    const u32 block = (tile.frag0 + in.warp) / 2, shift = in.warp % 2 * 8;
+    const u32 line = in.lane / 16 * FRAG_LINES + in.warp / 2 * 2 + in.lane / 8 % 2;
+    const u32 codes_at = line * LINE_BYTES + swizzled(line, in.lane % 8) * sizeof(Words);
+    const u32 scales_at = block % 4 * (FRAG_N / 2) + lane_block(in.lane);
+    const u32 pick = block / 4 % 2 ? 0x7632 : 0x5410;  // both fragments' bytes, of both rows
+    const u32 frags = block * BLOCK < in.p.n ? in.p.k / FRAG_N : 0;  // other scales may be NaN
+
+    ring.multiply(sums, in, RESTORE, [&](const Stage& from, u32 k_tile) {
+      return [&, k_tile](u32 half) {
+        Block codes, scales;  // by fragment; two words of each, for its rows 0 to 7 and 8 to 15
+        u32 largest = 0;
+        UNROLLED (u32 i = 0; i < 4; i += 2) {
+          const u32 frag = 4 * half + i;
+          asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                       : "=r"(codes[i].word[0]), "=r"(codes[i].word[1]),
+                         "=r"(codes[i + 1].word[0]), "=r"(codes[i + 1].word[1])
+                       : "r"(address_of(from.weights.b[frag]) + codes_at) : "memory");
+          UNROLLED (u32 w = 0; w < 2; ++w) {
+            const uint2 words = from.weights.scale_tiles[frag / 2][scales_at + 4 * w];
+            const u32 four = __byte_perm(words.x, words.y, pick);
+            UNROLLED (u32 j = 0; j < 2; ++j) {
+              const u32 mask = k_tile * FRAGS_K + frag + j < frags ? both(0xFF) : 0;
+              largest = __vmaxu2(largest, scales[i + j].word[w] = four >> 8 * j & mask);
+            }
+          }
+        }
+        return __any_sync(~0u, (largest + both(0xFF - DIRECT_SCALE)) & both(0x100))
+                   ? decode<true>(codes, scales, shift) : decode<false>(codes, scales, shift);
+      };
+    });
+  }
+
+  template <bool LARGE_SCALES>
+  DEVICE static Block decode(const Block& codes, const Block& scales, u32 shift) {
+    Block out;
+    UNROLLED (u32 i = 0; i < 8; ++i) {
+      const u32 frag = i / 2, w = i % 2, two = scales[frag].word[w];
+      const u32 direct = LARGE_SCALES ? __vminu2(two, both(DIRECT_SCALE)) : two;
+      auto pairs = decode_pairs(codes[frag].word[w] >> shift, 0, direct * 128 + first_factor(0));
+      if (LARGE_SCALES) {
+        const u32 rest = __byte_perm(second_factor(two & 0xFF), second_factor(two >> 16), 0x5410);
+        for (u32& pair : pairs.item) pair = times(pair, rest);
+      }
+      out[frag].word[2 * w] = pairs[0], out[frag].word[2 * w + 1] = pairs[1];
+    }
+    return out;
+  }
+};
+
+#include "pipelined.cuh"

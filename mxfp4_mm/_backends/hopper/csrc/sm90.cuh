@@ -1,0 +1,55 @@
+// The chip's instructions, as the kernels use them.
+#pragma once
+#include "mxfp4.cuh"
+
+// The weights are the matrix instructions' first operand, so a fragment of A has only FRAG_M rows.
+// A lane holds one block of one of them, and the same block of LANE_COLUMNS rows of B.
+constexpr u32 WARP = 32, FRAG_M = 8, LANE_COLUMNS = 2;
+DEVICE u32 lane_row(u32 lane) { return lane / 4; }
+DEVICE u32 lane_block(u32 lane) { return lane % 4; }
+DEVICE u32 warp_index() { return __shfl_sync(~0u, threadIdx.x / WARP, 0); }
+DEVICE void keep_order() { asm volatile("" ::: "memory"); }
+
+// Every kernel may start while the one before it is still running. Until it has waited for that
+// one, it must write nothing, and read nothing that that one may write, weights included.
+DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// This is safe before that wait, as every write passes through L2.
+DEVICE void prefetch_to_l2(const char* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// Predicated by hand, or the compiler works each address out again under its condition.
+#define IF_BELOW(x, y, instruction) \
+  "{ .reg .pred below; setp.lt.u32 below, %" #x ", %" #y "; @below " instruction "; }"
+
+// Arithmetic on two bf16 values at once. The sign of a larger or smaller is the xor of both signs.
+#define PAIRWISE(name, instruction)                                 \
+  DEVICE u32 name(u32 x, u32 y) {                                   \
+    asm(instruction ".bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y));      \
+    return x;                                                       \
+  }
+PAIRWISE(times, "mul.rn")
+PAIRWISE(plus, "add.rn")
+PAIRWISE(minus, "sub.rn")
+PAIRWISE(larger, "max.NaN.xorsign.abs")
+PAIRWISE(smaller, "min.xorsign.abs")
+DEVICE constexpr u32 power_of_two(int exponent) { return both((127 + exponent) << FRACTION_BITS); }
+
+DEVICE u32 to_bf16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+DEVICE float half_of(u32 pair, u32 half) {
+  return __uint_as_float(half ? pair & 0xFFFF0000 : pair << 16);
+}
+
+DEVICE void mma(Sums& sums, const Words& first, u32 second_low, u32 second_high) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums.item[0]), "+f"(sums.item[1]), "+f"(sums.item[2]), "+f"(sums.item[3])
+      : "r"(first.word[0]), "r"(first.word[1]), "r"(first.word[2]), "r"(first.word[3]),
+        "r"(second_low), "r"(second_high));
+}

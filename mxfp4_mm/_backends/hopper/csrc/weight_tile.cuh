@@ -1,0 +1,57 @@
+// A k-tile of B in a stage: how it gets there, and how a warp reads its fragment of it.
+#pragma once
+#include "prefetch.cuh"
+#include "ring.cuh"
+
+constexpr u32 B_LINES = B_K_TILE_BYTES / LINE_BYTES;  // of one fragment
+
+// Where a lane finds its block of two rows of a fragment, 8 apart, among the codes and scales.
+struct Place {
+  u32 codes[2], scales;
+  DEVICE Place(u32 frag, u32 lane) {
+    const u32 block = lane_block(lane);
+    // Through a shuffle, or ptxas would work each offset out again for every k-tile.
+    auto kept = [&](u32 offset) { return __shfl_sync(~0u, offset, lane); };
+    UNROLLED (u32 i = 0; i < 2; ++i) {
+      const u32 line = frag * B_LINES + 2 * block + i;
+      codes[i] = kept(line * LINE_BYTES + swizzled(line, lane_row(lane)) * sizeof(Words));
+    }
+    const u32 cell = block * FRAG_N + lane_row(lane);
+    scales = kept(frag / 2 * SCALE_TILE_BYTES + cell * SCALE_ROW_STRIDE + frag % 2);
+  }
+};
+
+// The experts' weights follow one another. Their scales are padded to whole multiples of 256 rows.
+DEVICE u32 frags_before(u32 expert, u32 n) { return expert * (n / FRAG_N); }
+DEVICE u32 pairs_before(u32 expert, u32 n) { return expert * ceil_div(n, 256) * (128 / FRAG_N); }
+
+struct WeightTile {
+  char b[FRAGS_N * B_K_TILE_BYTES];
+  unsigned char scale_tiles[FRAGS_N / 2 * SCALE_TILE_BYTES];
+
+  DEVICE static void prefetch(const Inputs& in, const Tile& tile, u32 k_tiles) {
+    const Problem& p = in.p;
+    const u64 scale_pitch = ceil_div(p.k, 2 * K_TILE) * SCALE_TILE_BYTES;
+    if (const u32 frag = tile.frag0 + in.warp; frag < p.n / FRAG_N)
+      prefetch_weights(p.b + u64(frags_before(tile.expert, p.n)) * (p.k * (FRAG_N / 2)),
+                       p.scales + pairs_before(tile.expert, p.n) * scale_pitch, p.k, frag,
+                       in.k_tile0, least(in.end_k_tile - in.k_tile0, k_tiles));
+  }
+
+  DEVICE void copy(const Inputs& in, Barrier& done, const Tile& tile, u32 k_tile) {
+    done.arrive_expecting(sizeof(WeightTile));
+    in.b.load(b, done, tile.shares_weights ? AS_USUAL : BRIEFLY, 0, k_tile * B_LINES,
+              frags_before(tile.expert, in.p.n) + tile.frag0);
+    in.scales.load(scale_tiles, done, AS_USUAL, k_tile / 2 * (SCALE_TILE_BYTES / 4),
+                   pairs_before(tile.expert, in.p.n) + tile.frag0 / 2);
+  }
+
+  DEVICE Array<Words, 2> codes(const Place& place) const {
+    return {*(const Words*)(b + place.codes[0]), *(const Words*)(b + place.codes[1])};
+  }
+  DEVICE Array<u32, 2> scales(const Place& place, u32 k_tile, bool live = true) const {
+    const auto* first = scale_tiles + k_tile % 2 * SCALE_K_STRIDE + place.scales;
+    const u32 mask = live ? ~0u : 0;
+    return {first[0] & mask, first[8 * SCALE_ROW_STRIDE] & mask};
+  }
+};

@@ -1,0 +1,48 @@
+"""What the launches of Hopper's kernels share: sizes, macros and arguments."""
+
+import torch
+
+from ..call import Call
+from ..plan import Address, Kernel, Scalar, kernel
+from ..sources import constants
+
+K_TILE, FRAG_N, BF16_BYTES, SCALE_TILE_BYTES = constants(
+    "csrc/mxfp4.cuh", "K_TILE", "FRAG_N", "BF16_BYTES", "SCALE_TILE_BYTES"
+)
+(WARP,) = constants("hopper/csrc/sm90.cuh", "WARP")
+
+
+class Operands:
+    """Where a product's tensors are. Those of a layer's second product have a prefix."""
+
+    def __init__(self, call: Call, a: Address, c: Address, prefix: str = "") -> None:
+        self.call, self.a, self.c = call, a, c
+        self.b, self.scales = Address(f"{prefix}b"), Address(f"{prefix}scales")
+        self.prologue = (Address(f"{prefix}rotation"),) if call.rotation else ()
+        self.epilogue = (Address(f"{prefix}bias"),) if call.bias else ()
+
+    @property
+    def problem(self) -> tuple[Scalar, ...]:
+        call = self.call
+        return self.a, self.b, self.scales, self.c, call.a_pitch, call.m, call.n, call.k
+
+
+def prologue_macros(call: Call) -> dict[str, int | str]:
+    prologue = "Unrotated"
+    if rotation := call.rotation:
+        prologue = f"Rotate<{rotation.width}, {int(rotation.dtype == torch.float32)}>"
+    return {"ROUNDS_A": call.activations == "mxfp4", "Prologue": prologue}
+
+
+def epilogue_macros(call: Call) -> dict[str, int | str]:
+    epilogue = "AddBias" if call.bias else "Unchanged"
+    return {"ROUNDS_A": call.activations == "mxfp4", "Epilogue": epilogue}
+
+
+def kernel_in(name: str, **macros: int | str) -> Kernel:
+    """The function that a file is named for."""
+    return kernel(f"hopper/csrc/{name}.cu", name, **macros)
+
+
+def threads_of(name: str) -> int:
+    return constants(f"hopper/csrc/{name}.cu", "THREADS")[0]

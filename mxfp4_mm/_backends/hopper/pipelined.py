@@ -1,0 +1,129 @@
+"""The launch of the pipelined kernel, and those that prepare its A."""
+
+import torch
+
+from mxfp4_mm._formats import shuffled_scales_shape
+
+from ..call import Call
+from ..plan import Address, Launch, Plan, Scalar, Scratch, TensorMap, cdiv, kernel
+from ..sources import constants
+from .launches import (
+    BF16_BYTES,
+    FRAG_N,
+    K_TILE,
+    SCALE_TILE_BYTES,
+    WARP,
+    Operands,
+    epilogue_macros,
+    kernel_in,
+    prologue_macros,
+    threads_of,
+)
+
+(_LINE_BYTES,) = constants("hopper/csrc/tma.cuh", "LINE_BYTES")
+(_K_TILE_JOBS,) = constants("hopper/csrc/prepare.cuh", "K_TILE_JOBS")
+(_MOST_FP8_THREADS,) = constants("hopper/csrc/prepare_fp8.cu", "MOST_THREADS")
+_WORD, _ROW_TILE_BYTES = 4, 16
+
+
+class RowTiles:
+    """The list of a grouped product's tiles, as RowTileList in row_tiles.cuh has it."""
+
+    def __init__(self, call: Call, plan: Plan, scratch: Scratch) -> None:
+        self.room = min(call.m, call.m // plan.rows + call.experts)
+        self.address = scratch.take(self.room * _ROW_TILE_BYTES)
+        self.argument = self.address, self.room, plan.rows
+
+
+def jobs_of(call: Call) -> int:
+    """How many threads prepare a row."""
+    return cdiv(call.k, K_TILE) * _K_TILE_JOBS
+
+
+def operand_pitch(call: Call, plan: Plan) -> int:
+    """The bytes of a prepared row."""
+    return cdiv(call.k, K_TILE) * K_TILE * (1 if plan.kernel == "pipelined_fp8" else BF16_BYTES)
+
+
+def prepare(x: Operands, operand: Address) -> Launch:
+    blocks = cdiv(x.call.m * jobs_of(x.call), threads_of("prepare"))
+    arguments = x.problem, x.prologue, operand
+    return Launch(kernel_in("prepare", **prologue_macros(x.call)), (blocks, 1, 1), arguments)
+
+
+def fp8_factors(call: Call, plan: Plan, scratch: Scratch) -> tuple[Address, Address]:
+    """Of the rows of A and of B, with room for a tile that reaches past their end."""
+    of_a, of_b = call.m + plan.rows, call.n + plan.columns
+    return scratch.take(of_a * torch.float32.itemsize), scratch.take(of_b * torch.float32.itemsize)
+
+
+def prepare_fp8(x: Operands, operand: Address, factors: tuple[Address, ...], units: int) -> Launch:
+    call, jobs = x.call, jobs_of(x.call)
+    # Many rows go faster in small blocks, of which several share a multiprocessor.
+    most = threads_of("prepare") if call.m > units else _MOST_FP8_THREADS
+    return Launch(
+        kernel_in("prepare_fp8", **prologue_macros(call)),
+        (cdiv(call.n, 2 * FRAG_N) + call.m, 1, 1),
+        (x.problem, x.prologue, operand, factors),
+        threads=cdiv(jobs, cdiv(jobs, most) * WARP) * WARP,
+    )
+
+
+def product(
+    x: Operands,
+    plan: Plan,
+    units: int,
+    operand: Address,
+    *,
+    row_tiles: RowTiles | None = None,
+    is_listed: bool = False,
+    loop_arguments: tuple[Scalar, ...] = (),
+) -> Launch:
+    """`operand` is the prepared A, or for a transposed product A itself."""
+    call, (resident,) = x.call, plan.options
+    across, down = cdiv(call.n, plan.columns), cdiv(call.m, plan.rows)
+    scheduler: tuple[Scalar, ...] = across, down
+    box_rows = plan.rows
+    if row_tiles:
+        down, box_rows = row_tiles.room, 32 if plan.rows >= 96 else 16
+        scheduler = row_tiles.address, across, down, int(is_listed)
+    k_tiles = cdiv(call.k, K_TILE * plan.splits)
+    splits, tiles = cdiv(call.k, K_TILE * k_tiles), across * down  # no split may be empty
+    width = call.k * BF16_BYTES if call.transposed else operand_pitch(call, plan)
+    maps = (
+        _rows(operand, width, call.m, call.a_pitch if call.transposed else width, box_rows),
+        *_weight_maps(x, plan),
+        _rows(x.c, call.n * BF16_BYTES, call.m, call.n * BF16_BYTES, plan.rows),
+    )
+    return Launch(
+        kernel(
+            f"hopper/csrc/{plan.kernel}.cu", "pipelined", ROWS=plan.rows, COLUMNS=plan.columns,
+            RESIDENT=resident, BOX_ROWS=box_rows, Scheduler="Grouped" if row_tiles else "Dense",
+            **epilogue_macros(call),
+        ),
+        (tiles if splits > 1 else min(tiles, units * int(resident)), 1, splits),
+        (*maps, x.problem, scheduler, x.epilogue, loop_arguments, k_tiles),
+    )  # fmt: skip
+
+
+def _weight_maps(x: Operands, plan: Plan) -> tuple[TensorMap, TensorMap]:
+    """The codes as lines of fragments, and the scale tiles as rows for pairs of fragments."""
+    call = x.call
+    n, k = (call.k, call.n) if call.transposed else (call.n, call.k)
+    box_n, box_k = (K_TILE, plan.columns) if call.transposed else (plan.columns, K_TILE)
+    experts, words = call.experts or 1, _LINE_BYTES // _WORD
+    frag_bytes, box_lines = k * FRAG_N // 2, box_k * FRAG_N // 2 // _LINE_BYTES
+    sizes = words, frag_bytes // _LINE_BYTES, experts * n // FRAG_N
+    codes = TensorMap(x.b, sizes, (_LINE_BYTES, frag_bytes), (words, box_lines, box_n // FRAG_N))
+    scale_rows, scale_columns = shuffled_scales_shape(n, k)
+    pair = 2 * FRAG_N
+    pitch, pairs = pair * scale_columns, experts * scale_rows // pair
+    return codes, _rows(x.scales, pitch, pairs, pitch, box_n // pair, SCALE_TILE_BYTES)
+
+
+def _rows(
+    base: Address, width: int, rows: int, pitch: int, box_rows: int, box_width: int = _LINE_BYTES
+) -> TensorMap:
+    """Widths and the pitch are in bytes."""
+    box = box_width // _WORD, box_rows, 1
+    return TensorMap(base, (width // _WORD, rows, 1), (pitch, pitch), box)

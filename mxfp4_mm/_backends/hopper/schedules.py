@@ -1,0 +1,81 @@
+"""The launches that each of Hopper's plans makes of a call."""
+
+from collections.abc import Callable
+
+import torch
+
+from ..call import Call
+from ..plan import Address, Launch, Plan, Schedule, Scratch, cdiv
+from ..sources import constants
+from . import mixtures, pipelined
+from .launches import (
+    FRAG_N,
+    K_TILE,
+    Operands,
+    epilogue_macros,
+    kernel_in,
+    prologue_macros,
+)
+
+(SLICE,) = constants("hopper/csrc/warp_split.cu", "SLICE")
+
+
+def schedule(call: Call, plan: Plan, units: int, a: Address, c: Address) -> Schedule:
+    scratch = Scratch()
+    make = mixtures.launches if call.mixture else _LAUNCHES[plan.kernel]
+    return Schedule(make(Operands(call, a, c), plan, units, scratch), scratch.bytes)
+
+
+def _macros(call: Call, plan: Plan) -> dict[str, int | str]:
+    sizes = {"ROWS": plan.rows, "COLUMNS": plan.columns}
+    return {**sizes, **prologue_macros(call), **epilogue_macros(call)}
+
+
+def _warp_split(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Launch]:
+    call, (warps,) = x.call, plan.options
+    one_slice = call.k == int(warps) * SLICE
+    kernel = kernel_in("warp_split", **_macros(call, plan), WARPS=warps, ONE_SLICE=one_slice)
+    grid = cdiv(call.n, plan.columns), cdiv(call.m, plan.rows), 1
+    return [Launch(kernel, grid, (x.problem, x.prologue, x.epilogue))]
+
+
+def _warpgroup(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Launch]:
+    call = x.call
+    k_tiles = cdiv(call.k, K_TILE * plan.splits)
+    splits = cdiv(call.k, K_TILE * k_tiles)  # none may be empty
+    inboxes = cdiv(plan.columns // FRAG_N, splits) * (splits - 1)
+    launch = Launch(
+        kernel_in("warpgroup", **_macros(call, plan)),
+        (cdiv(call.n, plan.columns), cdiv(call.m, plan.rows), splits),
+        (x.problem, x.prologue, x.epilogue, k_tiles),
+        shared_bytes=inboxes * plan.rows * FRAG_N * torch.float32.itemsize,
+    )
+    return [launch]
+
+
+def _pipelined(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Launch]:
+    call, before, operand, row_tiles = x.call, [], x.a, None
+    if call.experts:
+        row_tiles = pipelined.RowTiles(call, plan, scratch)
+        arguments = x.problem, Address("offsets"), call.experts, row_tiles.argument
+        before.append(Launch(kernel_in("list_tiles"), (min(call.m, units), 1, 1), arguments))
+    if not call.transposed:
+        operand = scratch.take(call.m * pipelined.operand_pitch(call, plan))
+        before.append(pipelined.prepare(x, operand))
+    return [*before, pipelined.product(x, plan, units, operand, row_tiles=row_tiles)]
+
+
+def _pipelined_fp8(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Launch]:
+    operand = scratch.take(x.call.m * pipelined.operand_pitch(x.call, plan))
+    factors = pipelined.fp8_factors(x.call, plan, scratch)
+    product = pipelined.product(x, plan, units, operand, loop_arguments=factors)
+    return [pipelined.prepare_fp8(x, operand, factors, units), product]
+
+
+_LAUNCHES: dict[str, Callable[[Operands, Plan, int, Scratch], list[Launch]]] = {
+    "warp_split": _warp_split,
+    "warpgroup": _warpgroup,
+    "pipelined_bf16": _pipelined,
+    "pipelined_transposed": _pipelined,
+    "pipelined_fp8": _pipelined_fp8,
+}

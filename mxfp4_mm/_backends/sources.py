@@ -1,0 +1,39 @@
+"""The kernels' C++, as text."""
+
+import functools
+import hashlib
+import re
+from pathlib import Path
+
+_ROOT = Path(__file__).parent
+_INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
+
+
+@functools.cache
+def text_of(file: str) -> str:
+    """`file` is relative to this folder."""
+    return (_ROOT / file).read_text(encoding="utf-8")
+
+
+def headers_of(file: str) -> dict[str, str]:
+    """All that a file includes, by name. A header lies beside it, or in one of the csrc folders."""
+    headers: dict[str, str] = {}
+    pending = _INCLUDE.findall(text_of(file))
+    while pending:
+        if (name := pending.pop()) not in headers:
+            (path, *_) = [*(_ROOT / file).parent.glob(name), *_ROOT.glob(f"**/csrc/{name}")]
+            headers[name] = text_of(str(path))
+            pending += _INCLUDE.findall(headers[name])
+    return headers
+
+
+def constants(file: str, *names: str) -> tuple[int, ...]:
+    """Sizes that the C++ defines as plain numbers, and that Python must agree on."""
+    return tuple(int(re.findall(rf"\b{name} = (\w+)", text_of(file))[0], 0) for name in names)
+
+
+@functools.cache
+def version() -> str:
+    """A digest of all the kernels."""
+    texts = (path.read_bytes() for path in sorted(_ROOT.glob("**/csrc/*")))
+    return hashlib.sha256(b"".join(texts)).hexdigest()[:12]

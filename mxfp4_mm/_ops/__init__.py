@@ -1,0 +1,9 @@
+"""The torch operators: their argument checks, their gradients, and their shapes under compile."""
+
+from mxfp4_mm._backends.call import Gate
+
+from .experts import Projection, experts
+from .gemm import gemm
+from .grouped import grouped_gemm
+
+__all__ = ["Gate", "Projection", "experts", "gemm", "grouped_gemm"]

@@ -1,0 +1,123 @@
+"""What every operator shares: its way down to a back end, and its registration with torch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch._C._autograd import _profiler_enabled
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from mxfp4_mm import _backends
+from mxfp4_mm._backends import real_repeats
+from mxfp4_mm._backends.call import Call
+from mxfp4_mm._backends.repeats import Tensors
+
+from .checks import require_beside
+
+# Not `torch.library.custom_op`: its layers of Python take longer than a small product does.
+LIBRARY = torch.library.Library("mxfp4_mm", "DEF")
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """Both functions take the input tensors and then the options."""
+
+    names: tuple[str, ...]  # of the tensors, as schedules know them; the last is the output
+    describe: Callable[..., tuple[Call, Sequence[int]]]  # checks, and gives the result's shape too
+    without_kernel: Callable[..., Tensor]
+
+    def eagerly(self, tensors: Tensors, options: tuple[Any, ...]) -> Tensor | None:
+        """The result, or None if something needs the call to pass torch's dispatcher."""
+        if is_dynamo_compiling() or _is_watched():
+            return None
+        if (result := real_repeats.run((self, options), tensors)) is not None:
+            return result
+        if all(x is None or _is_plain(x) for x in tensors) and not needs_gradient(*tensors):
+            return self.run(tensors, options)
+        return None
+
+    def run(self, tensors: Tensors, options: tuple[Any, ...]) -> Tensor:
+        *inputs, out = tensors
+        gpu = _backends.gpu_of(inputs[0].device) if inputs[0] is not None else None
+        if gpu and (result := gpu.repeats.run((self, options), tensors)) is not None:
+            return result
+        call, shape = self.describe(*inputs, *options)
+        if out is not None:
+            require_beside(inputs[0], "out", out, shape)
+        if gpu and (plan := gpu.plan(call)):
+            may_repeat = all(x is None or type(x) in _PLAIN for x in tensors)
+            key = (self, options) if may_repeat else None
+            return gpu.run(call, plan, self.names, tensors, shape, key)
+        result = self.without_kernel(*inputs, *options)
+        return result if out is None else out.copy_(result)
+
+    def fake(self, tensors: Tensors, options: tuple[Any, ...]) -> Tensor:
+        *inputs, out = tensors
+        _, shape = self.describe(*inputs, *options)
+        if out is not None:
+            require_beside(inputs[0], "out", out, shape)
+        return inputs[0].new_empty(shape)
+
+
+def define(
+    schema: str,
+    operation: Operation,
+    arrange: Callable[..., tuple[Tensors, tuple[Any, ...]]],
+    backward: Callable[..., Any] | None = None,
+    setup_context: Callable[..., None] | None = None,
+) -> Any:
+    """Returns the torch op. `arrange` sorts its arguments into tensors and options."""
+    returns = not schema.endswith("()")
+
+    def implementation(method: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
+        def call(*arguments: Any) -> Tensor | None:
+            result = method(*arrange(*arguments))
+            return result if returns else None
+
+        return call
+
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(name, implementation(operation.run), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"mxfp4_mm::{name}", implementation(operation.fake), lib=LIBRARY)
+    if backward:
+        op = f"mxfp4_mm::{name}"
+        torch.library.register_autograd(op, backward, setup_context=setup_context, lib=LIBRARY)
+    else:
+        LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    return getattr(torch.ops.mxfp4_mm, name).default
+
+
+def needs_gradient(*tensors: object) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(x, Tensor) and x.requires_grad for x in tensors
+    )
+
+
+_PLAIN = Tensor, torch.nn.Parameter
+
+
+def _is_plain(x: Any) -> bool:
+    """Whether a kernel can take the tensor's memory for its values."""
+    is_strided = type(x) in _PLAIN and x.layout == torch.strided and not x.is_nested
+    return is_strided and x.is_cuda and not x.is_neg()
+
+
+def _is_watched() -> bool:
+    """Whether a mode, a tracer, a transform or the profiler expects to see the op."""
+    return bool(
+        _is_torch_function_mode_enabled()
+        or _len_torch_dispatch_stack()
+        or _profiler_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    )

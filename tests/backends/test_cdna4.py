@@ -1,0 +1,80 @@
+"""The library's gfx950 kernels, forced, on the virtual MI355X."""
+
+import pytest
+import torch
+
+import mxfp4_mm
+import reference
+from mxfp4_mm._backends import cdna4
+from mxfp4_mm._backends.call import Call
+from mxfp4_mm._backends.tuner import trial_inputs
+from mxfp4_mm._exact import exact_gemm
+from mxfp4_mm.gfx950 import emulate
+from tests.backends.support import assert_same, forced
+
+
+def plans(activations):
+    for plan in cdna4.variants(Call(1, 16, 64, activations)):
+        if plan.kernel == "split_k":
+            plan = plan._replace(columns=96, splits=1 if "UNSPLIT" in plan.options else 3)
+        yield plan
+
+
+LARGE = [plan for plan in plans("mxfp4") if plan.kernel == "large"]
+# The entry's tests run every variant of this kernel.
+SPLIT_K = [plan for plan in plans("mxfp4") if "FENCED" in plan.options or plan.rows == 32][:2]
+
+
+@pytest.fixture
+def run():
+    def run(plan, a, b, scales, bias=None, activations="mxfp4"):
+        emulated.protect(A=a, B=b, scales=scales)
+        c = forced(plan, a, b, scales, bias, options=(activations, True))
+        assert not emulated.launches[-1].spills
+        return c
+
+    with emulate() as emulated:
+        yield run
+    assert emulated.warnings == []
+
+
+def ragged(m, n, k):
+    """With NaN in the scales' padding and between the rows of A, and in one row of A."""
+    a, _, _, b, scales = reference.generate_input(m, n, k, seed=0, device="cpu")
+    a[m // 2, k // 2] = torch.nan
+    return torch.cat([a, a[:, :8] * torch.nan], 1)[:, :k], b, scales
+
+
+@pytest.mark.parametrize("shape", [(299, 304, 832), (1, 16, 64), (33, 48, 448)], ids=str)
+def test_plans_with_quantised_a_are_exact_with_and_without_a_bias(run, shape):
+    a, b, scales = ragged(*shape)
+    expected = exact_gemm(a, b, scales)
+    bias = torch.linspace(-9, 9, len(b)).bfloat16()
+    for plan in [*LARGE, *SPLIT_K]:
+        assert_same(run(plan, a, b, scales), expected, plan)
+        assert_same(run(plan, a, b, scales, bias), expected + bias, plan)
+
+
+def test_large_plans_take_every_scale(run):
+    inputs = trial_inputs(Call(40, 80, 1216), "cpu", spread=62)
+    for plan in LARGE:
+        assert_same(run(plan, *inputs), exact_gemm(*inputs), plan)
+
+
+def test_plans_for_bf16_leave_a_unrounded(run):
+    a, b, scales = ragged(35, 80, 1216)
+    a.mul_(16).round_()  # whole numbers, so that fp32 sums are exact, but off the FP4 grid
+    codes, plain = mxfp4_mm.unshuffle_weight(b), mxfp4_mm.unshuffle_scales(scales, 80, 1216)
+    expected = (a.double() @ mxfp4_mm.dequantize(codes, plain, dtype=torch.float64).T).bfloat16()
+    bias = torch.linspace(-9, 9, len(b)).bfloat16()
+    for plan in plans("bf16"):
+        assert_same(run(plan, a, b, scales, bias, "bf16"), expected + bias, plan)
+
+
+@pytest.mark.parametrize("activations", ["mxfp4", "bf16"])
+@pytest.mark.parametrize("m", [1, 16, 64, 4096])
+@pytest.mark.parametrize(("n", "k"), [(48, 1856), (2112, 7168), (7168, 512)])
+def test_every_shape_has_a_plan_that_needs_no_memory(m, n, k, activations):
+    call = Call(m, n, k, activations)
+    offered = cdna4.candidates(call, 256)
+    assert not all(cdna4.schedule(call, it, 256, None, None).scratch_bytes for it in offered)
