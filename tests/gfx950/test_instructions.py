@@ -126,6 +126,7 @@ def test_the_assembler_knows_every_opcode_in_the_table():
     assert unknown == ["v_no_such_thing"]
 
 
+@pytest.mark.slow
 def test_the_compilers_own_code_for_builtins_runs_with_no_finding(chip, build):
     extension, out = build("builtins"), torch.empty(64, dtype=torch.int32)
     wanted = {
