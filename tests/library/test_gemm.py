@@ -211,3 +211,34 @@ print(mxfp4_mm.gfx950.KernelFault.__name__)
         [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.stdout.split() == ["64.0", "KernelFault"], done.stderr
+
+
+@pytest.mark.parametrize("width", [16, 32, 64, 128, 384])
+def test_a_rotation_comes_before_the_rounding_and_has_gradients(operands, any_device, width):
+    (a, b, scales), _ = operands(2, 3, 384, device=any_device)
+    generator = torch.Generator().manual_seed(0)
+    matrix = torch.randint(-300, 300, (width, width), generator=generator).to(a.device).float()
+    a = a.round().requires_grad_()  # whole numbers, so that the rotation's sums are exact
+    rotated = (a.double().view(-1, width) @ matrix.requires_grad_().double()).bfloat16().view_as(a)
+    c, expected = gemm(a, b, scales, rotation=matrix), gemm(rotated, b, scales)
+    assert torch.equal(c, expected)
+    got, wanted = (torch.autograd.grad(it.sum(), (a, matrix)) for it in (c, expected))
+    torch.testing.assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("shape", [(32, 64), (48, 48), (32,), (0, 0)], ids=str)
+def test_a_rotation_must_be_square_and_divide_k(operands, shape):
+    with pytest.raises(ValueError, match=r"rotation has shape .* square.* divides k = 512"):
+        gemm(*operands(4, 512)[0], rotation=torch.ones(shape))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+def test_second_derivatives_pass_and_forward_mode_is_refused(operands):
+    (a, *weights), expected = operands(4, 512)
+    dc = torch.ones_like(expected, requires_grad=True)
+    (da,) = torch.autograd.grad(gemm(a.requires_grad_(), *weights), a, dc, create_graph=True)
+    (second,) = torch.autograd.grad(da, dc, a)
+    assert torch.equal(second, gemm(a, *weights, activations="bf16"))
+    forward_ad = torch.autograd.forward_ad
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="a has a tangent"):
+        gemm(forward_ad.make_dual(a.detach(), a.detach()), *weights)

@@ -38,7 +38,8 @@ struct Pipelined {
       char too_much_for_more[shared_bytes(RESIDENT + 1)];
     };
     MainLoop::Memory of_loop;
-    Barrier filled[STAGES], drained[STAGES], delivered[FRAGS_N];
+    Ring<Stage, STAGES>::Barriers barriers[STAGES];
+    Barrier delivered[FRAGS_N];
   };
   static_assert(sizeof(Memory) <= shared_bytes(RESIDENT));
 
@@ -51,7 +52,7 @@ struct Pipelined {
   const Problem& p = in.p;
   const u32 lane = in.lane, warp = in.warp, group = warp / GROUP_WARPS;
   MainLoop loop{{}, in, arguments, memory.of_loop};
-  Ring<Stage, STAGES> ring{memory.ring, memory.filled, memory.drained};
+  Ring<Stage, STAGES> ring{memory.ring, memory.barriers};
 
   DEVICE void run() {
     if (group < GROUPS && lane == 0) {
@@ -59,7 +60,7 @@ struct Pipelined {
         WeightTile::prefetch(in, first, PREFETCHED_K_TILES);
       // One warp could set the barriers up only one after another.
       for (u32 stage = warp; stage < STAGES; stage += FRAGS_N)
-        memory.filled[stage].expect(2), memory.drained[stage].expect(FRAGS_N);
+        memory.barriers[stage].filled.expect(2), memory.barriers[stage].drained.expect(FRAGS_N);
       memory.delivered[warp].expect(1), memory.of_loop.set_up(warp);
       publish_barriers();
     } else if (warp == FRAGS_N && lane == 0) {
@@ -87,7 +88,7 @@ struct Pipelined {
     scheduler.for_each_tile(p, [&](const Tile& tile) {
       for (u32 k_tile = in.k_tile0; k_tile < in.end_k_tile; ++k_tile, ring.advance()) {
         ring.await_drained();
-        copy(ring.current(), memory.filled[ring.stage], tile, k_tile);
+        copy(ring.current(), ring.barriers(ring.stage).filled, tile, k_tile);
       }
     });
   }
@@ -95,17 +96,9 @@ struct Pipelined {
   DEVICE void compute(const Tile& tile) {
     if (Scheduler::RAGGED) epilogue.prefetch(column_of(tile, 0));
     Sums sums[FRAGS_M] = {};
-    multiply(sums, tile);
+    loop.multiply(sums, ring, tile);
     if (MAY_SPLIT && gridDim.z > 1) add_splits(sums, tile);
     else store(sums, tile);
-  }
-
-  // A ragged tile is multiplied by the lowest instruction that covers its rows.
-  template <u32 FRAGS = Scheduler::RAGGED ? 2 : FRAGS_M>
-  DEVICE void multiply(Sums (&sums)[FRAGS_M], const Tile& tile) {
-    if constexpr (FRAGS < FRAGS_M)
-      if (tile.rows > FRAGS * FRAG_M) return multiply<FRAGS + 2>(sums, tile);
-    loop.multiply((Sums(&)[FRAGS])sums, ring, tile);
   }
 
   // A column of this warp's, as the epilogue counts them.

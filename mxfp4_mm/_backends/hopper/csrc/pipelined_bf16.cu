@@ -29,13 +29,13 @@ struct MainLoop : LoopDefaults {
     in.copy_rows(to.a, done, tile, k_tile);
   }
 
-  template <u32 FRAGS, class Ring>
-  DEVICE void multiply(Sums (&sums)[FRAGS], Ring& ring, const Tile& tile) {
+  template <class Ring> DEVICE void multiply(Sums (&sums)[FRAGS_M], Ring& ring, const Tile& tile) {
     const Place own{in.warp, in.lane};
     // Past the edges the codes read as zero, but the scales may be NaN.
     const bool inside = (tile.frag0 + in.warp) * FRAG_N < in.p.n;
-    const u32 own_k_tiles = inside ? (in.p.k / BLOCK + 3 - lane_block(in.lane)) / 4 : 0;
-    ring.multiply(sums, in, RESTORE, [&](const Stage& from, u32 k_tile) {
+    const u32 own_k_tiles =
+        kept(inside ? (in.p.k / BLOCK + 3 - lane_block(in.lane)) / 4 : 0, in.lane);
+    ring.multiply(sums, in, tile, RESTORE, [&](const Stage& from, u32 k_tile) {
       const auto codes = from.weights.codes(own);
       const auto scales = from.weights.scales(own, k_tile, k_tile < own_k_tiles);
       return [=](u32 half) { return decode_half(codes, scales, half); };

@@ -40,8 +40,7 @@ struct MainLoop : LoopDefaults {
   }
 
   // Two warps share a block of the weights' columns, and each takes two of every four codes.
-  template <u32 FRAGS, class Ring>
-  DEVICE void multiply(Sums (&sums)[FRAGS], Ring& ring, const Tile& tile) {
+  template <class Ring> DEVICE void multiply(Sums (&sums)[FRAGS_M], Ring& ring, const Tile& tile) {
     const u32 block = (tile.frag0 + in.warp) / 2, shift = in.warp % 2 * 8;
     const u32 line = in.lane / 16 * FRAG_LINES + in.warp / 2 * 2 + in.lane / 8 % 2;
     const u32 codes_at = line * LINE_BYTES + swizzled(line, in.lane % 8) * sizeof(Words);
@@ -49,7 +48,7 @@ struct MainLoop : LoopDefaults {
     const u32 pick = block / 4 % 2 ? 0x7632 : 0x5410;  // both fragments' bytes, of both rows
     const u32 frags = block * BLOCK < in.p.n ? in.p.k / FRAG_N : 0;  // other scales may be NaN
 
-    ring.multiply(sums, in, RESTORE, [&](const Stage& from, u32 k_tile) {
+    ring.multiply(sums, in, tile, RESTORE, [&](const Stage& from, u32 k_tile) {
       return [&, k_tile](u32 half) {
         Block codes, scales;  // by fragment; two words of each, for its rows 0 to 7 and 8 to 15
         u32 largest = 0;

@@ -5,6 +5,7 @@
 
 struct Unrotated {
   static constexpr bool MIXES_LANES = false;
+  DEVICE Unrotated for_reuse() const { return {}; }
   template <class Quarters> DEVICE Quarters operator()(const Quarters& values) const {
     return values;
   }
@@ -43,9 +44,21 @@ template <u32 WIDTH, bool FLOAT32> struct Rotate {
     return columns;
   }
 
+  template <class Quarters> DEVICE Quarters operator()(const Quarters& values) const {
+    return rotated(values, [&](u32 from, u32 to) { return read(from, to); });
+  }
+
+  // The same function, for a warp that calls it often. The narrowest matrix stays in registers.
+  DEVICE auto for_reuse() const {
+    if constexpr (SPAN > 1) return *this;
+    else return [columns = read(0, 0)](const auto& values) {
+      return rotated(values, [&](u32, u32) { return columns; });
+    };
+  }
+
   // Two runs make the 16 rows of one instruction.
-  template <u32 BLOCKS>
-  DEVICE Array<Words, BLOCKS> operator()(const Array<Words, BLOCKS>& values) const {
+  template <u32 BLOCKS, class Read>
+  DEVICE static Array<Words, BLOCKS> rotated(const Array<Words, BLOCKS>& values, Read read) {
     constexpr u32 RUNS = BLOCKS / SPAN, OTHER = RUNS > 1 ? SPAN : 0;
     Array<Words, BLOCKS> out;
     UNROLLED (u32 to = 0; to < SPAN; ++to) {

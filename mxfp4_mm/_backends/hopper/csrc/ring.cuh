@@ -29,43 +29,69 @@ struct Inputs {
   }
 };
 
+// Through a shuffle, or ptxas would work the value out again wherever it is used.
+DEVICE u32 kept(u32 value, u32 lane = 0) { return __shfl_sync(~0u, value, lane); }
+
 template <class Stage, u32 STAGES> struct Ring {
-  Stage (&stages)[STAGES];
-  Barrier (&filled)[STAGES], (&drained)[STAGES];
+  struct Barriers { Barrier filled, drained; };
+  const u32 stages_at, barriers_at;  // in shared memory
   u32 stage = 0, round = 0;
+
+  DEVICE Ring(Stage* stages, Barriers* barriers)
+      : stages_at(kept(address_of(stages))), barriers_at(kept(address_of(barriers))) {}
+  DEVICE u32 current_at() const { return stages_at + stage * u32(sizeof(Stage)); }
+  DEVICE Stage& current() const { return *(Stage*)__cvta_shared_to_generic(current_at()); }
+  DEVICE Barriers& barriers(u32 which) const {
+    return *(Barriers*)__cvta_shared_to_generic(barriers_at + which * u32(sizeof(Barriers)));
+  }
 
   DEVICE void advance() {
     if (++stage == STAGES) stage = 0, ++round;
   }
-  DEVICE Stage& current() const { return stages[stage]; }
-  DEVICE void await_filled() const { filled[stage].wait(round); }
+  DEVICE void await_filled() const { barriers(stage).filled.wait(round); }
   DEVICE void await_drained() const {
-    if (round > 0) drained[stage].wait(round - 1);
+    if (round > 0) barriers(stage).drained.wait(round - 1);
   }
   DEVICE void release(u32 which) const {
     __syncwarp();
-    if (threadIdx.x % WARP == 0) drained[which].arrive();
+    if (threadIdx.x % WARP == 0) barriers(which).drained.arrive();
+  }
+
+  // By the lowest instruction from LOW to HIGH rows that covers the tile. The choice is made here
+  // because ptxas serialises wgmma in a kernel that has several main loops.
+  template <u32 LOW, u32 HIGH>
+  DEVICE void start_products(Sums (&sums)[FRAGS_M], const Block& weights, u32 half, u32 rows) {
+    constexpr u32 MIDDLE = (LOW + HIGH) / 32 * 16;
+    if constexpr (LOW == HIGH) {
+      begin_products();
+      UNROLLED (u32 i = 0; i < 4; ++i)
+        wgmma((Sums(&)[LOW / FRAG_M])sums, weights[i],
+              describe(current_at(), half * ROWS * 8 + 2 * i));
+      commit_products();
+    } else if (rows <= MIDDLE) start_products<LOW, MIDDLE>(sums, weights, half, rows);
+    else start_products<MIDDLE + 16, HIGH>(sums, weights, half, rows);
   }
 
   // Multiplies a tile in bf16. Half a k-tile is decoded while the half before it multiplies.
   // `read` takes a stage and a k-tile, and returns what decodes either half.
-  template <u32 FRAGS, class Read>
-  DEVICE void multiply(Sums (&sums)[FRAGS], const Inputs& in, float restore, Read read) {
-    u32 previous = 0;
-    for (u32 k_tile = in.k_tile0; k_tile < in.end_k_tile; ++k_tile, previous = stage, advance()) {
+  template <class Read> DEVICE void multiply(Sums (&sums)[FRAGS_M], const Inputs& in,
+                                             const Tile& tile, float restore, Read read) {
+    const u32 first = kept(in.k_tile0), end = kept(in.end_k_tile), rows = kept(tile.rows);
+    u32 previous = 0, k_tile = first;
+    _Pragma("unroll 1") do {
       await_filled();
       const auto decode_half = read(current(), k_tile);
       UNROLLED (u32 half = 0; half < 2; ++half) {
         Block weights = decode_half(half);
-        pin(weights), begin_products();
-        UNROLLED (u32 i = 0; i < 4; ++i)
-          wgmma(sums, weights[i], describe(current().a) + (half * ROWS * 8 + 2 * i));
-        commit_products(), await_products<1>();
-        if (half == 0 && k_tile > in.k_tile0) release(previous);
+        pin(weights);
+        start_products<Scheduler::RAGGED ? 16 : ROWS, ROWS>(sums, weights, half, rows);
+        await_products<1>();
+        if (half == 0 && k_tile > first) release(previous);
       }
-    }
+      previous = stage, advance();
+    } while (++k_tile < end);
     await_products<0>(), release(previous), pin(sums);
-    UNROLLED (u32 i = 0; i < FRAGS * 4; ++i) sums[i / 4].item[i % 4] *= restore;
+    UNROLLED (u32 i = 0; i < FRAGS_M * 4; ++i) sums[i / 4].item[i % 4] *= restore;
   }
 };
 

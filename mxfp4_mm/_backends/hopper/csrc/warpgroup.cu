@@ -71,13 +71,15 @@ struct Warpgroup {
       } else if (k_tile < k_tiles) values[slot] = {next[0], next[4], second[0], second[4]};
       next += STRIDE * 16;
     };
-    load(0, first), load(1, first + STRIDE), set_up_barriers();
+    load(0, first), load(1, first + STRIDE);
+    const auto changed = prologue.for_reuse();
+    set_up_barriers();
     for (u32 k_tile = first;;)
       UNROLLED (u32 slot = 0; slot < 2; ++slot, k_tile += STRIDE) {
         if (k_tile >= k_tiles) return;
         const u32 stage = k_tile % STAGES;
         if (k_tile >= STAGES) memory.drained[stage].wait(k_tile / STAGES - 1);
-        const Block items = operand_of(prologue(values[slot]));
+        const Block items = operand_of(changed(values[slot]));
         UNROLLED (int i = 0; i < 4; ++i)
           memory.operand[stage][i / 2][row][(quarter * 2 + i % 2) ^ row % 8] = items[i];
         publish_shared(), __syncwarp();
@@ -88,12 +90,12 @@ struct Warpgroup {
 
   DEVICE void multiply_k_tile(Sums (&sums)[FRAGS_M], Weights& weights, u32 k_tile) {
     const u32 stage = k_tile % STAGES;
-    const Descriptor a = describe(&memory) + stage * ROWS * 16;
+    const u32 a = address_of(memory.operand[stage]);
     pin(weights[0]), pin(weights[1]);
     memory.filled[stage].wait(k_tile / STAGES);
     begin_products();
     UNROLLED (u32 i = 0; i < 8; ++i)
-      wgmma(sums, weights[i / 4][i % 4], a + (i / 4 * ROWS * 8 + i % 4 * 2));
+      wgmma(sums, weights[i / 4][i % 4], describe(a, i / 4 * ROWS * 8 + i % 4 * 2));
     commit_products(), await_products<0>(), pin(sums);
     if (lane == 0) memory.drained[stage].arrive();
   }

@@ -10,14 +10,12 @@ struct Place {
   u32 codes[2], scales;
   DEVICE Place(u32 frag, u32 lane) {
     const u32 block = lane_block(lane);
-    // Through a shuffle, or ptxas would work each offset out again for every k-tile.
-    auto kept = [&](u32 offset) { return __shfl_sync(~0u, offset, lane); };
     UNROLLED (u32 i = 0; i < 2; ++i) {
       const u32 line = frag * B_LINES + 2 * block + i;
-      codes[i] = kept(line * LINE_BYTES + swizzled(line, lane_row(lane)) * sizeof(Words));
+      codes[i] = kept(line * LINE_BYTES + swizzled(line, lane_row(lane)) * sizeof(Words), lane);
     }
     const u32 cell = block * FRAG_N + lane_row(lane);
-    scales = kept(frag / 2 * SCALE_TILE_BYTES + cell * SCALE_ROW_STRIDE + frag % 2);
+    scales = kept(frag / 2 * SCALE_TILE_BYTES + cell * SCALE_ROW_STRIDE + frag % 2, lane);
   }
 };
 

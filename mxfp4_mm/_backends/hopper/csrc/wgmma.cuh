@@ -3,12 +3,13 @@
 #pragma once
 #include "barrier.cuh"
 
-typedef unsigned long long Descriptor;  // adding 1 moves it on by 16 bytes
+typedef u64 Descriptor;
 
-// Rows of 128 bytes, whose 16-byte units are swizzled by row, from a multiple of 1,024 bytes.
-DEVICE Descriptor describe(const void* rows) {
-  constexpr Descriptor SWIZZLED_ROWS = 1ull << 62 | 64ull << 32 | 1 << 16;
-  return SWIZZLED_ROWS + address_of(rows) / 16 % (1 << 14);
+// Rows of 128 bytes, whose 16-byte units are swizzled by row, from a multiple of 1,024 bytes. The
+// operand starts some `units` after that address.
+DEVICE Descriptor describe(u32 address, u32 units) {
+  constexpr Descriptor SWIZZLED_ROWS = 1ull << 62 | 64ull << 32;
+  return SWIZZLED_ROWS | (address / 16 % (1 << 14) + units);
 }
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

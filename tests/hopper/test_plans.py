@@ -1,0 +1,42 @@
+"""Which plans Hopper's back end offers, which needs no GPU."""
+
+import itertools
+
+import pytest
+
+from mxfp4_mm._backends.call import Call
+from mxfp4_mm._backends.hopper import candidates, schedule
+from mxfp4_mm._backends.plan import Address
+
+SHAPES = [*itertools.product([1, 17, 128, 1000, 2**31 - 1], [16, 2880, 2**22], [64, 2880, 2**22])]
+
+
+@pytest.mark.parametrize("options", [("mxfp4", True), ("mxfp4", False), ("bf16", True)], ids=str)
+def test_only_inexact_calls_get_fp8_and_all_get_a_plan_that_needs_no_memory(options):
+    lists = {call: candidates(call, 132) for call in (Call(*it, *options) for it in SHAPES)}
+    kernels = {plan.kernel for plans in lists.values() for plan in plans}
+    assert ("pipelined_fp8" in kernels) != options[1]
+    for call, plans in lists.items():
+        schedules = (schedule(call, plan, 132, Address("a"), Address("c")) for plan in plans)
+        assert not all(it.scratch_bytes for it in schedules)
+
+
+@pytest.mark.parametrize(
+    ("shape", "plan"),
+    [
+        ((32, 4096, 512), "warp_split 16x32, 8"),
+        ((4, 4096, 4096), "warp_split 8x32, 32"),
+        ((16, 2112, 7168), "warpgroup 16x192, 8 splits"),
+        ((64, 7168, 2048), "warpgroup 64x128, 2 splits"),
+        ((256, 3072, 1536), "warpgroup 64x192, 2 splits"),
+        ((128, 4608, 7168), "pipelined_bf16 128x128, 1, 3 splits"),
+        ((384, 14336, 4096), "pipelined_bf16 192x128, 1"),
+    ],
+    ids=str,
+)
+def test_the_default_is_the_plan_that_measured_fastest_on_an_h100(shape, plan):
+    assert str(candidates(Call(*shape), 132)[0]) == plan
+
+
+def test_a_part_of_a_gpu_gets_plans_too():
+    assert all(candidates(Call(*shape), 1) for shape in SHAPES)
