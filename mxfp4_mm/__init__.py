@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from mxfp4_mm._experts import MXFP4Experts
 from mxfp4_mm._formats import (
     dequantize,
     pack_weights,
@@ -18,6 +19,7 @@ from mxfp4_mm._ops import gemm, grouped_gemm
 from mxfp4_mm._tune import tune
 
 __all__ = [
+    "MXFP4Experts",
     "MXFP4Linear",
     "convert",
     "dequantize",

@@ -12,8 +12,8 @@ from mxfp4_mm._formats import BLOCK
 from mxfp4_mm._rotation import rotate
 
 _NOT_HELD = (
-    "the weight of an MXFP4Linear is read-only for values that MXFP4 cannot hold exactly; call "
-    "`model.dequantize()` first, or make a new layer with `from_linear`"
+    "the weight of an MXFP4 layer is read-only for values that MXFP4 cannot hold exactly; call "
+    "`model.dequantize()` first, or make a new layer"
 )
 _READ_THE_STORAGE = (Tensor.tolist, Tensor.__deepcopy__, Tensor.__format__, Tensor.__repr__)
 _SHARE_THE_STORAGE = (Tensor.numpy, Tensor.__array__)
@@ -29,6 +29,10 @@ class Packed(NamedTuple):
     b_shuffle: Tensor
     b_scale_sh: Tensor
     rotation: Tensor | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.n, self.k
 
     @classmethod
     def from_quantized(cls, codes: Tensor, scales: Tensor, k: int) -> Self:
@@ -66,6 +70,13 @@ class Packed(NamedTuple):
         self.b_shuffle.copy_(new.b_shuffle)
         self.b_scale_sh.copy_(new.b_scale_sh)
 
+    def has_empty_padding(self) -> bool:
+        whole_k = self.k + -self.k % BLOCK
+        if self.b_shuffle.shape == (self.n, whole_k // 2):
+            return True
+        codes = _formats.unshuffle_weight(self.b_shuffle)
+        return not (codes[self.n :].any() or codes[:, whole_k // 2 :].any())
+
 
 class DecodedWeight(Tensor):
     """A frozen parameter, or a view of one, whose values are decoded for each use.
@@ -89,7 +100,7 @@ class DecodedWeight(Tensor):
     ) -> Self:
         now = packed()
         weight = cls._make_wrapper_subclass(
-            cls, (now.n, now.k), dtype=dtype, device=now.b_shuffle.device
+            cls, now.shape, dtype=dtype, device=now.b_shuffle.device
         )
         weight.packed, weight.bias = packed, bias
         return weight
@@ -177,9 +188,9 @@ class DecodedWeight(Tensor):
         """A view is as lazy as the weight, so that a write through it is seen."""
         if func is torch.ops.aten.detach.default:
             return self._wrap(self.packed, self, self.device)
-        n, k, *_ = self.packed()
+        shape = self.packed().shape
         with torch.utils._python_dispatch._disable_current_modes():
-            stand_in = self._part_of(torch.empty(n, k, dtype=self.dtype, device="meta"))
+            stand_in = self._part_of(torch.empty(shape, dtype=self.dtype, device="meta"))
             views = func(stand_in, *args, **kwargs)
         if any(view.dtype != self.dtype for view in tree_leaves(views)):
             return func(self._decode(), *args, **kwargs)
@@ -194,9 +205,10 @@ class DecodedWeight(Tensor):
     rotation = property(lambda self: self.packed().rotation)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        n, k, *tensors = self.packed()
-        names = [name for name, x in zip(Packed._fields[2:], tensors, strict=True) if x is not None]
-        return names, (n, k, self.dtype, self.storage_offset())
+        fields = (packed := self.packed())._asdict()
+        names = [name for name, x in fields.items() if isinstance(x, Tensor)]
+        sizes = tuple((name, x) for name, x in fields.items() if name not in names)
+        return names, (type(packed), sizes, self.dtype, self.storage_offset())
 
     @staticmethod
     def __tensor_unflatten__(
@@ -213,8 +225,8 @@ class DecodedWeight(Tensor):
 def _rebuild(
     tensors: dict[str, Tensor], settings: tuple[Any, ...], shape: Any, strides: Any
 ) -> DecodedWeight:
-    n, k, dtype, offset = settings
-    packed = Packed(n, k, **tensors)
+    kind, sizes, dtype, offset = settings
+    packed = kind(**dict(sizes), **tensors)
     weight = DecodedWeight._make_wrapper_subclass(
         DecodedWeight, shape, strides, offset, dtype=dtype, device=packed.b_shuffle.device
     )
@@ -222,7 +234,7 @@ def _rebuild(
     return weight
 
 
-torch.serialization.add_safe_globals([_rebuild])
+torch.serialization.add_safe_globals([_rebuild, Packed])
 
 
 class TracedWeight(Tensor):

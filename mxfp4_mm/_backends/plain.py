@@ -23,10 +23,13 @@ GATE_FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
 
 def gated(rows: Tensor, gate: Gate) -> Tensor:
     """In float32, rounded once."""
-    rows = rows.float()
+    return gated_exactly(rows.float(), gate).bfloat16()
+
+
+def gated_exactly(rows: Tensor, gate: Gate) -> Tensor:
     g, u = (rows[:, ::2], rows[:, 1::2]) if gate.interleaved else rows.chunk(2, -1)
     activated = GATE_FUNCTIONS[gate.function](g.clamp(max=gate.limit), gate.alpha)
-    return (activated * (u.clamp(-gate.limit, gate.limit) + gate.offset)).bfloat16()
+    return activated * (u.clamp(-gate.limit, gate.limit) + gate.offset)
 
 
 def rotated(a: Tensor, rotation: Tensor) -> Tensor:
