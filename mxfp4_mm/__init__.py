@@ -14,15 +14,17 @@ from mxfp4_mm._formats import (
     unshuffle_weight,
 )
 from mxfp4_mm._linear import MXFP4Linear
-from mxfp4_mm._models import convert, load_pretrained
+from mxfp4_mm._models import MXFP4Config, convert, export, load_pretrained
 from mxfp4_mm._ops import gemm, grouped_gemm
 from mxfp4_mm._tune import tune
 
 __all__ = [
+    "MXFP4Config",
     "MXFP4Experts",
     "MXFP4Linear",
     "convert",
     "dequantize",
+    "export",
     "gemm",
     "grouped_gemm",
     "load_pretrained",

@@ -107,6 +107,11 @@ def _dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     return values.flatten(-2).to(dtype)
 
 
+def chunk_size(values: Tensor) -> int:
+    """How many of these to quantise at a time."""
+    return max(values.numel() // _MOST_CHUNKS, _SMALLEST_CHUNK)
+
+
 def _is_one_chunk(x: Tensor) -> bool:
     return torch.compiler.is_compiling() or x.is_meta or x.numel() <= _SMALLEST_CHUNK
 
@@ -115,7 +120,7 @@ def _chunks(
     values: Tensor, codes: Tensor, scales: Tensor, size: int = 0
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Matching views of the three, with about `size` values each, whatever their strides."""
-    size = size or max(values.numel() // _MOST_CHUNKS, _SMALLEST_CHUNK)
+    size = size or chunk_size(values)
     if values.ndim == 1:
         blocks = size // BLOCK
         splits = (

@@ -67,21 +67,14 @@ class MXFP4Linear(PackedLayer, nn.Linear):
         """Quantise an `nn.Linear` or a transformers `Conv1D`, which is left as it is."""
         weight = linear_weight(linear)
         rotation = getattr(linear, "input_rotation", None)
-        # The layer's own codes, as a rotated weight would be rounded a second time.
-        codes, scales = (
-            linear.to_quantized()
-            if isinstance(linear, MXFP4Linear)
-            else _formats.quantize_padded(weight)
-        )
-        layer = cls.from_quantized(
-            codes,
-            scales,
-            getattr(linear, "bias", None),
-            in_features=weight.shape[1],
-            dtype=dtype,
-            activations=activations,
-            exact=exact,
-        )
+        n, k = weight.shape
+        layer = cls(k, n, False, "meta", dtype, activations=activations, exact=exact)
+        if (bias := getattr(linear, "bias", None)) is not None:
+            layer.bias = bias.detach().to(weight.device, layer._dtype, copy=True)
+        if isinstance(linear, MXFP4Linear):  # a rotated weight would be rounded a second time
+            layer._hold(Packed.from_quantized(*linear.to_quantized(), k))
+        else:
+            layer._hold(Packed.from_values(weight))
         if isinstance(rotation, Rotation):
             layer.input_rotation = rotation
         layer.was_conv1d = is_conv1d(linear) or getattr(linear, "was_conv1d", False)
@@ -227,15 +220,24 @@ def _linear(
         raise ValueError(f"the layer's input is on {device}; the layer is on {b_shuffle.device}")
     x = autocast(x)
 
-    if rotation is not None:
-        x = rotate(x, rotation)
     is_bfloat16 = x.dtype == torch.bfloat16
+    if rotation is not None and not (is_bfloat16 and not -k % TILE_K % len(rotation)):
+        x, rotation = rotate(x, rotation), None  # `gemm` would round first, or mix in the padding
     a = x if is_bfloat16 else to_bfloat16(x, activations)
     if k % TILE_K:
         a = nn.functional.pad(a, (0, -k % TILE_K))
-    if is_bfloat16 and not n % TILE_N and (bias is None or bias.dtype == torch.bfloat16):
-        return gemm(a, b_shuffle, b_scale_sh, bias=bias, activations=activations, exact=exact)
-    product = gemm(a, b_shuffle, b_scale_sh, activations=activations, exact=exact)
+    adds_bias = is_bfloat16 and not n % TILE_N and (bias is None or bias.dtype == torch.bfloat16)
+    product = gemm(
+        a,
+        b_shuffle,
+        b_scale_sh,
+        bias=bias if adds_bias else None,
+        rotation=rotation,
+        activations=activations,
+        exact=exact,
+    )
+    if adds_bias:
+        return product
     product = product[..., :n].to(x.dtype)
     return (product if bias is None else (product + bias).to(x.dtype)).contiguous()
 

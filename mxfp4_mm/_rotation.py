@@ -55,6 +55,14 @@ class Rotation(nn.Module):
             self.matrix = self.matrix.float() / vars(self).pop("divisor")
 
 
+def hadamard(size: int) -> Rotation:
+    """Sylvester's Hadamard matrix, for a size that is a power of two."""
+    signs = torch.ones(1, 1, device="cpu")
+    while len(signs) < size:
+        signs = torch.cat([torch.cat([signs, signs], 1), torch.cat([signs, -signs], 1)])
+    return Rotation(signs)
+
+
 def rotate(x: Tensor, matrix: Tensor) -> Tensor:
     """Multiply each run of x by the matrix. In float64, which TF32 and autocast leave alone."""
     runs = x.unflatten(-1, (-1, len(matrix))).double()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mxfp4_mm import _formats
-from mxfp4_mm._formats import BLOCK
+from mxfp4_mm._formats import BLOCK, TILE_N
 from mxfp4_mm._rotation import rotate
 
 _NOT_HELD = (
@@ -45,6 +45,28 @@ class Packed(NamedTuple):
             scales = nn.functional.pad(scales, (0, more_blocks, 0, padded_n - n))
         return cls(n, k, _formats.shuffle_weight(codes), _formats.shuffle_scales(scales))
 
+    @classmethod
+    def from_values(
+        cls, values: Tensor, device: torch.device | None = None, dtype: torch.dtype | None = None
+    ) -> Self:
+        """Quantise a weight [n, k], as it would be on that device and in that dtype.
+
+        Chunks go straight to their place: a whole unshuffled copy would leave a hole in the heap.
+        """
+        (n, k), device = values.shape, device or values.device
+        padded_n, padded_k = _formats.padded_sizes(n, k)
+        b_shuffle = torch.empty(padded_n, padded_k // 2, dtype=torch.uint8, device=device)
+        scales = b_shuffle.new_empty(padded_n, padded_k // BLOCK)
+        rows = max(_formats.chunk_size(values) // (k * TILE_N), 1) * TILE_N
+        splits = values.detach().split(rows), b_shuffle.split(rows), scales.split(rows)
+        for chunk, its_codes, its_scales in zip(*splits, strict=True):
+            padding = 0, padded_k - k, 0, -len(chunk) % TILE_N
+            codes, its_scales[:] = _formats.quantize(
+                nn.functional.pad(chunk.to(device, dtype), padding)
+            )
+            its_codes[:] = _formats.shuffle_weight(codes)
+        return cls(n, k, b_shuffle, _formats.shuffle_scales(scales))
+
     def to_quantized(self) -> tuple[Tensor, Tensor]:
         blocks, sizes = -(-self.k // BLOCK), _formats.padded_sizes(self.n, self.k)
         codes = _formats.unshuffle_weight(self.b_shuffle)[: self.n, : blocks * BLOCK // 2]
@@ -64,7 +86,7 @@ class Packed(NamedTuple):
         if values.is_meta or _are_same(self.decode(values.dtype), values):
             return
         rotated = values if self.rotation is None else rotate(values.float(), self.rotation)
-        new = self.from_quantized(*_formats.quantize_padded(rotated), self.k)
+        new = self.from_values(rotated)
         if not _are_same(new._replace(rotation=self.rotation).decode(values.dtype), values):
             raise RuntimeError(_NOT_HELD)
         self.b_shuffle.copy_(new.b_shuffle)

@@ -9,9 +9,10 @@ from typing import Any
 from torch import nn
 
 from mxfp4_mm._models import optional
+from mxfp4_mm._models.config import MXFP4Config
 from mxfp4_mm._models.conversion import convert
 
-__all__ = ["convert", "load_pretrained"]
+__all__ = ["MXFP4Config", "convert", "export", "load_pretrained"]
 
 
 def load_pretrained(
@@ -26,6 +27,19 @@ def load_pretrained(
     from mxfp4_mm._models import loading
 
     return loading.load(folder_or_name, verbose, options)
+
+
+def export(
+    model: nn.Module, folder: str | os.PathLike[str], *, max_shard_size: int | str = "50GB"
+) -> None:
+    """Write a converted or loaded transformers model as a compressed-tensors checkpoint.
+
+    What that format cannot express is an error, after which the folder is as it was.
+    """
+    optional.require_transformers()
+    from mxfp4_mm._models import exporting
+
+    exporting.export(model, folder, max_shard_size)
 
 
 optional.register_with_transformers()

@@ -96,13 +96,13 @@ class Tensors:
         """The tensor, or a share of it, as a view of the file. Its pages go when it does."""
         if name not in self._files:
             raise lacking(name)
-        self.claimed.add(name)
         with torch.device("cpu"), safe_open(self._files[name], "pt") as opened:
             return opened.get_tensor(name) if share is None else share.take(opened.get_slice(name))
 
     def read(
         self, name: str, share: Share | None = None, device: torch.device | str = "cpu"
     ) -> Tensor:
+        self.claimed.add(name)
         return self.view(name, share).to(device, copy=True, memory_format=torch.contiguous_format)
 
     def rotation(self, name: str, divisor: float | None = None) -> Rotation:

@@ -18,7 +18,7 @@ from mxfp4_mm._models.checkpoint import (
 )
 from mxfp4_mm._rotation import Rotation
 
-_MXFP4 = {
+MXFP4 = {
     "type": "float",
     "num_bits": 4,
     "strategy": "group",
@@ -26,7 +26,7 @@ _MXFP4 = {
     "symmetric": True,
 }
 _E8M0 = (None, "torch.uint8", "torch.float8_e8m0fnu")  # as a `scale_dtype`
-_PACKED = "mxfp4-pack-quantized"
+PACKED = "mxfp4-pack-quantized"
 _HADAMARD_TYPES = ("hadamard", "random-hadamard")
 _IN_THE_WEIGHTS = ("weight_input", "weight_output")  # such a transform leaves nothing to run
 
@@ -87,15 +87,15 @@ class CompressedTensorsReader(Reader):
 
 
 def _options(name: str, group: Settings, model_format: str | None) -> LayerOptions:
-    require_settings(f"weights that are not MXFP4 in {name}", group.get("weights") or {}, _MXFP4)
-    if (stored_as := group.get("format") or model_format) != _PACKED:
-        raise unsupported(f"weights stored as {stored_as!r} and not {_PACKED!r} in {name}")
+    require_settings(f"weights that are not MXFP4 in {name}", group.get("weights") or {}, MXFP4)
+    if (stored_as := group.get("format") or model_format) != PACKED:
+        raise unsupported(f"weights stored as {stored_as!r} and not {PACKED!r} in {name}")
     if group.get("output_activations"):
         raise unsupported(f"quantised output_activations in {name}")
     if not (inputs := group.get("input_activations")):
         return LayerOptions("bf16")
     what = f"activations that are not MXFP4 (W4A{inputs.get('num_bits')}) in {name}"
-    require_settings(what, inputs, _MXFP4 | {"dynamic": True})
+    require_settings(what, inputs, MXFP4 | {"dynamic": True})
     if inputs.get("scale_dtype") not in _E8M0:
         raise unsupported(f"{what} (their scales are {inputs['scale_dtype']})")
     return LayerOptions("mxfp4")

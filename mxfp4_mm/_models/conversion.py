@@ -1,6 +1,7 @@
 """`convert`: swapping a model's linear layers for MXFP4 ones."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -9,8 +10,8 @@ from tqdm import tqdm
 
 from mxfp4_mm import _formats
 from mxfp4_mm._formats import Activations
-from mxfp4_mm._linear import MXFP4Linear, linear_weight
-from mxfp4_mm._models import layers, optional, summary
+from mxfp4_mm._models import layers, optional, packing, summary
+from mxfp4_mm._models.calibration import Batch, calibrate
 from mxfp4_mm._models.selection import Patterns, select
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -23,6 +24,7 @@ def convert(
     exact: bool = True,
     skip: Patterns = (),
     include: Patterns = (),
+    calibration: Iterable[Batch] | Batch | None = None,
     verbose: bool = True,
 ) -> Model:
     """Swap the model's linear layers for `MXFP4Linear`, in place, and return it.
@@ -31,6 +33,9 @@ def convert(
     so are adapters and whatever `skip` names. Both take names of layers or of their parents, with
     shell wildcards, or regular expressions after "re:". `verbose` shows progress, and what was
     left and why. Bad input is refused before anything is changed.
+
+    `calibration` holds sample inputs of the model, each a tensor or a mapping of keywords. With
+    it, GPTQ chooses the weights, and W4A4 layers get a Hadamard rotation.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
@@ -46,28 +51,28 @@ def convert(
 
     chosen, left = select(model, skip, include)
     for name, *_ in chosen:
-        _require_values(name, model.get_submodule(name).weight)
-    progress = tqdm(
-        chosen, "Converting", unit="layer", leave=False, disable=None if verbose else True
-    )
-    try:
-        for names in progress:  # one at a time, so that each plain weight is freed before the next
-            layers.replace(model, names, _packed(model.get_submodule(names[0]), activations, exact))
+        for weight in packing.weights(model.get_submodule(name)):
+            _require_values(name, weight)
+    calibrated: dict[str, nn.Module] = {}
+    plainly_rounded: dict[str, str] = {}
+    if calibration is not None:
+        first_names = [names[0] for names in chosen]
+        calibrated, plainly_rounded = calibrate(
+            model, first_names, calibration, activations, exact, verbose
+        )
+    quiet = None if verbose else True
+    try:  # One at a time, so that each plain weight is freed before the next is packed.
+        for names in tqdm(chosen, "Converting", unit="layer", leave=False, disable=quiet):
+            packing.swap(model, names, calibrated.pop(names[0], None), activations, exact)
     finally:
         for owner in owners:
             quantizer.adopt(owner)
     if verbose:
-        first = summary.packed("Converted", model, (model.get_submodule(x[0]) for x in chosen))
-        print(first, *summary.grouped("Left", left, model), sep="\n", file=sys.stderr)
+        new = (model.get_submodule(names[0]) for names in chosen)
+        lines = summary.grouped("Plainly rounded", plainly_rounded)
+        lines += summary.grouped("Left", left, model)
+        print(summary.packed("Converted", model, new), *lines, sep="\n", file=sys.stderr)
     return model
-
-
-def _packed(linear: Any, activations: Activations, exact: bool) -> MXFP4Linear:
-    dtype = linear_weight(linear).dtype
-    layer = MXFP4Linear.from_linear(linear, dtype=dtype, activations=activations, exact=exact)
-    if isinstance(linear.bias, nn.Parameter):
-        layer.bias = linear.bias  # as trainable as it was, and still known to an optimiser
-    return layer
 
 
 def _require_values(name: str, weight: Any) -> None:

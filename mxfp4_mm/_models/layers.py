@@ -89,3 +89,6 @@ def untie(model: nn.Module, copies: Iterable[nn.Module] | None = None) -> None:
             }
             if kept != ties:
                 setattr(part, attribute, kept)
+            for key in (key for pair in ties.items() - kept.items() for key in pair):
+                if (name := key.rpartition(".")[0]) in names:
+                    part.get_submodule(name)._was_tied = True  # the configuration still says so

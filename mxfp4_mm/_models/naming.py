@@ -5,10 +5,16 @@ becomes `model.language_model.layers`. It also splits and joins some, and stacks
 """
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import (
+    PrefixChange,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+)
 
 from mxfp4_mm._models.checkpoint import Layer, Tensors, unsupported
 
@@ -53,3 +59,17 @@ def stored_layers(model: Any, tensors: Tensors) -> list[Layer]:
         Layer(name, stored_names.get(key := f"{name}.weight", name), module, key in reshaped)
         for name, module in modules.items()
     ]
+
+
+def original_names(model: Any) -> Callable[[str], str | None]:
+    """The function from a layer's name to the one that its makers store, or None if reshaped."""
+    steps = get_model_conversion_mapping(model, add_legacy=False)
+    steps = [step.reverse_transform() for step in steps[::-1] if not isinstance(step, PrefixChange)]
+    renamings = [step for step in steps if isinstance(step, WeightRenaming)]
+    converters = [step for step in steps if isinstance(step, WeightConverter)]
+
+    def original(name: str) -> str | None:
+        renamed, pattern = rename_source_key(f"{name}.weight", renamings, converters, reverse=True)
+        return None if pattern else renamed.removesuffix(".weight")
+
+    return original

@@ -1,7 +1,7 @@
 """Finding a quantised checkpoint's layers, and checking their tensors before any is read."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,7 +14,9 @@ from mxfp4_mm._models.checkpoint import Layer, LayerOptions, Reader, Tensors, un
 from mxfp4_mm._models.naming import stored_layers
 from mxfp4_mm._models.scaling import ScaledActivation, is_activation
 from mxfp4_mm._models.splitting import Share
-from mxfp4_mm._models.unloaded import Read
+from mxfp4_mm._weight import Packed
+
+ReadCodes = Callable[[Share, torch.device], tuple[Tensor, Tensor]]  # with their scales
 
 _BYTES, _SCALES = ("U8",), ("U8", "F8_E8M0")
 _BARE_KEYS = ("b_shuffle", "b_scale_sh", "_extra_state", "input_rotation.matrix")
@@ -32,7 +34,7 @@ def prepare(assembly: Assembly, reader: Reader | None) -> None:
     _add_scaled_activations(assembly, found)
 
 
-def packed_reader(tensors: Tensors, prefix: str, codes_name: str, n: int, k: int) -> Read:
+def packed_reader(tensors: Tensors, prefix: str, codes_name: str, n: int, k: int) -> ReadCodes:
     """Claim the codes and scales of a weight [n, k], and give the function that reads them."""
     blocks = -(-k // BLOCK)
     codes = tensors.claim(f"{prefix}.{codes_name}", [n, blocks * BLOCK // 2], _BYTES)
@@ -40,9 +42,13 @@ def packed_reader(tensors: Tensors, prefix: str, codes_name: str, n: int, k: int
         tensors.scales_of(prefix) or f"{prefix}.weight_scale", [n, blocks], _SCALES
     )
     return lambda share, device: (
-        tensors.read(codes, share.packed(BLOCK // 2), device),
-        tensors.read(scales, share.packed(1), device),
+        tensors.view(codes, share.packed(BLOCK // 2)).to(device),
+        tensors.view(scales, share.packed(1)).to(device),
     )
+
+
+def _shuffled(read: ReadCodes, share: Share, device: torch.device) -> Packed:
+    return Packed.from_quantized(*read(share, device), share.shape[1])
 
 
 def _linear_layers(found: Sequence[Layer]) -> list[tuple[list[str], Layer]]:
@@ -81,7 +87,7 @@ def _add_layers(assembly: Assembly, reader: Reader, found: Sequence[Layer]) -> N
             for own in names
             if tensors.scales_of(stored_names[own])
         )
-        assembly.add_linear(names, options, read)
+        assembly.add_linear(names, options, functools.partial(_shuffled, read))
 
 
 def _add_rotations(assembly: Assembly, reader: Reader, found: Sequence[Layer]) -> None:
@@ -117,7 +123,9 @@ def _add_bare_layers(assembly: Assembly, found: Sequence[Layer]) -> None:
             if hasattr(layer, "input_rotation"):
                 assembly.rotations[names[0]] = layer.input_rotation
             options = LayerOptions(layer.activations, layer.exact)
-            assembly.add_linear(names, options, functools.partial(_share_of, layer))
+            assembly.add_linear(
+                names, options, functools.partial(_shuffled, functools.partial(_share_of, layer))
+            )
         elif tensors.scales_of(name):
             raise ValueError(f"{name} is quantised, but config.json has no quantization_config")
     if not assembly.stand_ins:

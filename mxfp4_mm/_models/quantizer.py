@@ -1,9 +1,11 @@
 """The quantiser through which transformers saves and loads our layers. Importing registers it."""
 
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.modeling_utils import PreTrainedModel
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
@@ -11,10 +13,20 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from mxfp4_mm._formats import BLOCK
-from mxfp4_mm._models import layers, prequantised, saved, saving
+from mxfp4_mm._models import (
+    dequantising,
+    layers,
+    optional,
+    prequantised,
+    saved,
+    saving,
+    summary,
+    unquantised,
+)
 from mxfp4_mm._models.assembly import Assembly
 from mxfp4_mm._models.checkpoint import Reader, Settings, Tensors, unsupported
 from mxfp4_mm._models.compressed_tensors import CompressedTensorsReader
+from mxfp4_mm._models.config import MXFP4Config
 from mxfp4_mm._models.quark import QuarkReader
 
 _BYTES_PER_WEIGHT = 1 / 2 + 1 / BLOCK
@@ -30,18 +42,26 @@ class Config(QuantizationConfigMixin):
 
 @register_quantizer(saved.METHOD)
 class Quantizer(HfQuantizer):
-    requires_calibration = True  # it only loads what is quantised already
+    """Loads a quantised checkpoint or, given an `MXFP4Config`, quantises a plain one."""
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Sequence[str] | None = None, **unused: Any
     ) -> None:
         if (getattr(getattr(model.config, "distributed_config", None), "dp_size", 1) or 1) > 1:
             raise ValueError("FSDP cannot shard MXFP4 layers as they load; use tp_size or ep_size")
-        settings = self.quantization_config.to_dict()
-        reader = reader_for(settings.get("source", settings))
-        self._assembly = Assembly(model, Tensors(checkpoint_files or ()))
-        prequantised.prepare(self._assembly, reader)
-        self._assembly.start(allow_unused=False)
+        config: Any = self.quantization_config
+        files = checkpoint_files or ()
+        if self.pre_quantized:
+            settings = config.to_dict()
+            self._assembly = Assembly(model, Tensors(files))
+            prequantised.prepare(self._assembly, reader_for(settings.get("source", settings)))
+        elif isinstance(config, MXFP4Config):
+            is_readable = all(file.endswith(".safetensors") for file in files)
+            self._assembly = Assembly(model, Tensors(files if is_readable else ()))
+            self._left = unquantised.prepare(self._assembly, config)
+        else:
+            raise TypeError("to quantise while loading, quantization_config must be an MXFP4Config")
+        self._assembly.start(allow_unused=not self.pre_quantized)
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> Any:
         assembly = getattr(self, "_assembly", None)  # none while an adapter is loaded
@@ -62,6 +82,17 @@ class Quantizer(HfQuantizer):
             vars(config).pop("_is_quantized", None)  # some models would compute in another way
         vars(model).pop("hf_quantizer")
         adopt(model)
+        if getattr(self.quantization_config, "verbose", False):
+            lines = summary.grouped("Left", self._left, model)
+            print(summary.packed("Converted", model), *lines, sep="\n", file=sys.stderr)
+        return model
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        dequantising.dequantize(model, dtype)
+        vars(model).pop("quantization_method", None)
+        for part in filter(optional.is_transformers_model, model.modules()):
+            if "hf_quantizer" in vars(part):
+                adopt(part)
         return model
 
     def is_serializable(self) -> bool:
@@ -106,9 +137,11 @@ def adopt(model: Any) -> None:
         layers.untie(model)
         model.config.quantization_config = Config(**saved.describe(model))
         model.hf_quantizer = Quantizer(model.config.quantization_config)
-    elif _method(model) == saved.METHOD:  # as when it was built from a converted model's config
+        return
+    if _method(model) == saved.METHOD:  # as when it was built from a converted model's config
         del model.config.quantization_config
-        vars(model).pop("hf_quantizer", None)
+    if isinstance(vars(model).get("hf_quantizer"), Quantizer):
+        del model.hf_quantizer
 
 
 def require_no_other_method(model: Any) -> None:

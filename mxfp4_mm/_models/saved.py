@@ -12,10 +12,10 @@ from mxfp4_mm._formats import BLOCK
 from mxfp4_mm._linear import MXFP4Linear
 from mxfp4_mm._models import layers
 from mxfp4_mm._models.checkpoint import Layer, LayerOptions, Reader, Settings, Tensors
+from mxfp4_mm._models.config import METHOD
 from mxfp4_mm._models.scaling import ScaledActivation
 from mxfp4_mm._rotation import Rotation
 
-METHOD = "mxfp4_mm"
 VERSION = 3
 _OLDEST_VERSION = 2  # version 1 is a bare state dict of shuffled tensors, with no configuration
 

@@ -59,8 +59,9 @@ def tied_weights(model: nn.Module) -> dict[str, str]:
             owners[id(parameter)].append(name)
     groups = list(owners.values())
     # While it loads a model, transformers has not tied them yet.
-    for pair in getattr(model, "all_tied_weights_keys", {}).items():
-        groups.append([key.rpartition(".")[0] for key in pair])
+    if optional.is_transformers_model(model):
+        ties = getattr(model, "all_tied_weights_keys", {})
+        groups += [[key.rpartition(".")[0] for key in pair] for pair in ties.items()]
     return {
         name: other
         for names in groups

@@ -4,15 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from mxfp4_mm import _formats
 from mxfp4_mm._linear import MXFP4Linear, is_conv1d, linear_weight
 from mxfp4_mm._models.checkpoint import LayerOptions, lacking
 from mxfp4_mm._models.splitting import Share
 from mxfp4_mm._weight import Packed
 
-Read = Callable[[Share, torch.device], tuple[Tensor, Tensor]]  # gives unshuffled codes and scales
+Read = Callable[[Share, torch.device], Packed]
 
 
 class UnloadedLinear(MXFP4Linear):
@@ -41,26 +40,26 @@ class UnloadedLinear(MXFP4Linear):
         if self._read is None:
             raise lacking(f"{self._name}.weight (or device_map sends it to the disk)")
         share = self._checked_share()
-        self._become(share, *self._read(share, device))
+        self._become(share, self._read(share, device))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
             return super().__setattr__(name, value)
         values = value.to_local() if hasattr(value, "placements") else value
         values = values.T if self.was_conv1d else values
-        self._become(self._checked_share(), *_formats.quantize_padded(values))
+        self._become(self._checked_share(), Packed.from_values(values))
 
     def _checked_share(self) -> Share:
         share = Share.of(self.weight.T if self.was_conv1d and not self._read else self.weight)
         share.require_whole_blocks(self._name, self.in_features)
         return share
 
-    def _become(self, share: Share, codes: Tensor, scales: Tensor) -> None:
+    def _become(self, share: Share, packed: Packed) -> None:
         del self._name, self._read
         if hasattr(self.weight, "placements"):
             self._share = share
         self.__class__ = MXFP4Linear  # type: ignore[assignment]
-        self._hold(Packed.from_quantized(codes, scales, share.shape[1]))
+        self._hold(packed)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for name, parameter in self.named_parameters(recurse=False):

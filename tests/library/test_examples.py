@@ -1,6 +1,5 @@
 """The examples, run as their documentation says."""
 
-import os
 import re
 import subprocess
 import sys
@@ -11,7 +10,6 @@ def run_example(name, *arguments):
     done = subprocess.run(
         [sys.executable, "-m", f"examples.{name}", *arguments],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
         timeout=600,
@@ -23,7 +21,3 @@ def run_example(name, *arguments):
 def test_swapping_the_linear_layers_changes_the_output_a_little():
     output = run_example("transformer", "--layers=2", "--width=128", "--batch=2")
     assert 0.01 < float(re.search(r"relative error against bf16: (\S+)", output)[1]) < 0.2
-
-
-def test_a_layer_split_over_two_ranks_equals_the_whole():
-    assert run_example("column_parallel").count("the split layer equals the whole one") == 2

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -53,11 +54,11 @@ _MODELS = {
 }
 
 
-def tiny(kind, dtype=torch.bfloat16):
+def tiny(kind, dtype=torch.bfloat16, **changes):
     name, settings = _MODELS[kind]
     model_class = getattr(transformers, name)
     model = model_class._from_config(
-        model_class.config_class(**copy.deepcopy(settings)), dtype=dtype
+        model_class.config_class(**copy.deepcopy(settings) | changes), dtype=dtype
     ).eval()
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):  # transformers starts them at zero
@@ -94,6 +95,10 @@ def quantised(model):
     return {name: m for name, m in model.named_modules() if isinstance(m, MXFP4Linear)}
 
 
+def packed_bytes(model):
+    return sum(buffer.nbytes for buffer in model.buffers() if buffer.dtype == torch.uint8)
+
+
 def changed(source, folder, change):
     """Copy a checkpoint, letting `change` edit its quantization_config and its tensors."""
     shutil.copytree(CHECKPOINTS / source, folder, dirs_exist_ok=True)
@@ -103,6 +108,13 @@ def changed(source, folder, change):
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def manuals_examples():
+    """The Python blocks of docs/models.md: those for one process, and the one for torchrun."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)
+    (distributed,) = (block for block in blocks if block.startswith("# torchrun"))
+    return [block for block in blocks if block is not distributed], distributed
 
 
 def run_python(*arguments):

@@ -48,6 +48,13 @@ def test_a_text_saved_on_windows_gives_the_same_three_figures(folder, tmp_path, 
     assert len(set(figures.values())) == 3
 
 
+def test_a_calibration_text_adds_two_figures(folder, tmp_path, capsys):
+    (file := tmp_path / "text.txt").write_text("ab ba\n" * 12)
+    perplexity.main([str(file), f"--model={folder}", "--length=16", f"--calibration={file}"])
+    found = re.findall(r"(\w+) +[\d.]+  calibrated on 64 tokens", capsys.readouterr().out)
+    assert found == ["W4A4", "W4A16"]
+
+
 @pytest.mark.parametrize(
     ("content", "option", "message"),
     [

@@ -3,11 +3,12 @@
 import json
 
 import pytest
+import torch
 
-from tests.models.support import run_python
+from tests.models.support import run_python, tiny
 
-PROGRAM = """
-import json, re, torch, mxfp4_mm
+MEASURING = """
+import json, re, sys, torch, mxfp4_mm
 from torch import nn
 
 def status(key):
@@ -19,7 +20,18 @@ def extra(work):
     before = status("VmRSS")
     work()
     return status("VmHWM") - before
+"""
+LOADING = """
+from transformers import LlamaForCausalLM
 
+def load(folder):
+    global model
+    model = LlamaForCausalLM.from_pretrained(folder, quantization_config=mxfp4_mm.MXFP4Config())
+
+load(sys.argv[1])  # loads the code that it needs
+print(extra(lambda: load(sys.argv[2])) - model.get_memory_footprint())
+"""
+QUANTISING = """
 def linear(k, n):
     layer = nn.Linear(k, n, device="meta")
     layer.weight = nn.Parameter(torch.ones(n, k, dtype=torch.bfloat16))
@@ -39,9 +51,21 @@ print(json.dumps({
 
 @pytest.fixture(scope="module")
 def peaks():
-    return json.loads(run_python("-c", PROGRAM))
+    return json.loads(run_python("-c", MEASURING + QUANTISING))
 
 
 @pytest.mark.parametrize("job", ["quantize", "from_linear", "convert"])
 def test_quantising_needs_at_most_twice_the_largest_weight(peaks, job):
     assert peaks[job] <= 2
+
+
+@pytest.mark.slow
+def test_quantising_while_loading_needs_the_packed_model_and_two_weights(tmp_path):
+    tiny("llama", hidden_size=512, intermediate_size=512).save_pretrained(tmp_path / "small")
+    with torch.device("meta"):
+        model = tiny("llama", hidden_size=1024, intermediate_size=4096, num_hidden_layers=8)
+    for parameter in model.to_empty(device="cpu").parameters():
+        parameter.data.fill_(0.01)
+    model.save_pretrained(tmp_path / "large")
+    extra = int(run_python("-c", MEASURING + LOADING, tmp_path / "small", tmp_path / "large"))
+    assert extra <= 2 * model.model.layers[0].mlp.up_proj.weight.nbytes

@@ -1,0 +1,164 @@
+"""`export`: writing a model in the compressed-tensors format, which vLLM and SGLang read."""
+
+import contextlib
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.modeling_utils import PreTrainedModel
+
+from mxfp4_mm._formats import BLOCK
+from mxfp4_mm._linear import MXFP4Linear
+from mxfp4_mm._models import layers, naming, quantizer, saved, saving
+from mxfp4_mm._models.compressed_tensors import MXFP4, PACKED
+from mxfp4_mm._models.scaling import ScaledActivation
+from mxfp4_mm._rotation import hadamard
+
+_LARGEST_REPEATED_ROTATION = 256  # a larger matrix is stored once, as the library ties them
+
+Spellings = Callable[[list[str]], list[str]]
+
+
+def export(model: Any, folder: str | os.PathLike[str], max_shard_size: int | str) -> None:
+    _require_expressible(model)
+    quantizer.adopt(model)
+    state, settings = saved.stored_form(model)
+    quantised = layers.named(model, MXFP4Linear)
+    for name in quantised:
+        state[f"{name}.weight_packed"] = state.pop(f"{name}.weight")
+    # Servers know a model by the names that its makers stored. Those may join layers, though.
+    original = naming.original_names(model)
+    keeps_names = any(original(name) is None for name in quantised)
+    # And transformers cannot stack plain experts again in a checkpoint of this format.
+    keeps_names |= any("experts" in key and x.ndim == 3 for key, x in state.items())
+
+    def spellings(names: list[str]) -> list[str]:
+        stored = [] if keeps_names else filter(None, map(original, names))
+        return list(dict.fromkeys([*names, *stored]))
+
+    config = _quantization_config(model, settings, spellings)
+    config["transform_config"] = _transforms(settings, state, spellings)
+    with (
+        _untied(model, state),
+        saving.written_whole(model, folder) as staging,
+        saving.described_as(model, config, in_parts=False),
+    ):
+        vars(model).pop("_weight_conversions", None)  # those of the folder that it came from
+        PreTrainedModel.save_pretrained.__wrapped__(  # type: ignore[attr-defined]
+            model,
+            staging,
+            state_dict=state,
+            max_shard_size=max_shard_size,
+            save_original_format=not keeps_names,
+        )
+    if settings["rotations"]:
+        print(
+            "The checkpoint has rotations. vLLM applies them; in plain transformers, call "
+            "compressed_tensors.transform.apply_transform_config with its transform_config.",
+            file=sys.stderr,
+        )
+
+
+def _require_expressible(model: Any) -> None:
+    if hasattr(model, "peft_config"):
+        raise ValueError(
+            "the model has an adapter, which compressed-tensors cannot express; export the model "
+            "without it, and save the adapter with peft"
+        )
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a transformers model")
+    if not layers.named(model, layers.QUANTISED):
+        raise ValueError("the model has no MXFP4 layer; convert it first")
+    for name in layers.named(model, ScaledActivation):
+        raise _inexpressible(f"the scales of {name}")
+    for name, layer in layers.named(model, MXFP4Linear).items():
+        if layer.was_conv1d:
+            raise _inexpressible(f"{name}, which is a Conv1D in its model")
+        if layer.in_features % BLOCK:
+            raise _inexpressible(
+                f"{name}, whose {layer.in_features} inputs are no multiple of {BLOCK}; name it in "
+                "convert's `skip`"
+            )
+
+
+def _inexpressible(what: str) -> ValueError:
+    return ValueError(f"compressed-tensors cannot express {what}")
+
+
+def _quantization_config(model: Any, settings: Any, spellings: Spellings) -> dict[str, Any]:
+    """The commonest recipe is given for all linear layers, as servers join and rename some."""
+    by_recipe: dict[str, list[str]] = defaultdict(list)
+    for group in settings["groups"]:
+        by_recipe[group["activations"]] += group["layers"]
+    values = MXFP4 | {"scale_dtype": "torch.uint8"}
+    groups = {
+        f"group_{index}": {
+            "format": PACKED,
+            "targets": spellings(by_recipe[recipe]) if index else ["Linear"],
+            "weights": values | {"dynamic": False},
+            "input_activations": values | {"dynamic": True} if recipe == "mxfp4" else None,
+            "output_activations": None,
+        }
+        for index, recipe in enumerate(sorted(by_recipe, key=lambda x: -len(by_recipe[x])))
+    }
+    # Not only linear layers: a server may hold a router as one, where transformers does not.
+    plain = [
+        name
+        for name, module in layers.named(model, nn.Module).items()
+        if not isinstance(module, (*layers.QUANTISED, nn.Embedding))
+        and getattr(module._parameters.get("weight"), "ndim", 0) == 2
+    ]
+    return {
+        "quant_method": "compressed-tensors",
+        "format": PACKED,
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": spellings(plain),
+        "kv_cache_scheme": None,
+        "sparsity_config": {},
+    }
+
+
+def _transforms(settings: Any, state: dict[str, Tensor], spellings: Spellings) -> dict[str, Any]:
+    """Move each rotation's matrix to its layers. Its inverse is in their weights already."""
+    schemes = {}
+    for index, rotation in enumerate(settings["rotations"]):
+        matrix, names = state.pop(rotation["tensor"]).cpu(), rotation["layers"]
+        if matrix.is_floating_point():
+            kind = "random-matrix"
+        else:
+            is_usual = matrix.equal(hadamard(len(matrix)).matrix.sign().to(matrix.dtype))
+            kind = "hadamard" if is_usual else "random-hadamard"
+        use = {"targets": spellings(names), "location": "input", "inverse": False, "ignore": []}
+        schemes[f"r{index}"] = {
+            "type": kind,
+            "head_dim": len(matrix),
+            "randomize": False,
+            "requires_grad": False,
+            "precision": "torch.float32",
+            "apply": [use],
+        }
+        for name in names if len(matrix) <= _LARGEST_REPEATED_ROTATION else names[:1]:
+            state[f"{name}.r{index}_input.weight"] = matrix.float().clone()
+    return {"config_groups": schemes} if schemes else {}
+
+
+@contextlib.contextmanager
+def _untied(model: Any, state: dict[str, Tensor]) -> Iterator[None]:
+    """A packed copy of a tied weight stays one only if the configuration ties nothing at all."""
+    copies = [name for name, x in layers.named(model, nn.Module).items() if "_was_tied" in vars(x)]
+    tying = [x for x in saving.configs(model.config) if getattr(x, "tie_word_embeddings", False)]
+    try:
+        for config in tying if copies else ():
+            config.tie_word_embeddings = False
+            if type(config).from_dict(config.to_dict()).tie_word_embeddings:
+                raise _inexpressible(f"{copies[0]} as a packed copy: this model always ties it")
+        for key in model.all_tied_weights_keys.keys() & state.keys() if copies else ():
+            state[key] = state[key].clone()
+        yield
+    finally:
+        for config in tying:
+            config.tie_word_embeddings = True
