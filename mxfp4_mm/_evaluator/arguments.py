@@ -8,7 +8,6 @@ from typing import NoReturn
 
 from mxfp4_mm._evaluator import terminal
 from mxfp4_mm._evaluator.loading import OUR_ENTRY
-from mxfp4_mm._evaluator.modes import MAX_CONFIGURATIONS
 
 _MAX_TIMEOUT = 86_400
 _MODES = {
@@ -31,7 +30,7 @@ def parser() -> argparse.ArgumentParser:
     subparsers = top.add_subparsers(dest="mode", required=True, metavar="MODE")
     for mode, purpose in _MODES.items():
         subparser = subparsers.add_parser(mode, help=purpose, description=purpose)
-        subparser.set_defaults(max_configs=MAX_CONFIGURATIONS, timelines=Path("build"))
+        subparser.set_defaults(max_configs=None, timelines=Path("build"))
         subparser.set_defaults(listing=False)
         _add_entries(mode, subparser.add_argument)
         if mode != "check":
@@ -65,7 +64,7 @@ def _add_cases_and_reports(add: Callable[..., object]) -> None:
 
 def _add_mode_options(mode: str, add: Callable[..., object]) -> None:
     if mode == "test":
-        about = "how many configurations of triton.autotune to force a case (default: %(default)d)"
+        about = "how many configurations of triton.autotune to force a case (default: all)"
         add("--max-configs", type=_count, metavar="N", help=about)
     if mode == "profile":
         about = "emulated: where the timelines go (default: %(default)s)"

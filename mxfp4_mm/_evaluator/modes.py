@@ -12,7 +12,6 @@ from mxfp4_mm._evaluator.reports import HumanReport, ProtocolReport
 from mxfp4_mm._evaluator.session import Session
 from mxfp4_mm._evaluator.worker import EntryFailure, Worker
 
-MAX_CONFIGURATIONS = 32
 _NO_TIMES = (
     "the service expects measured times, and the emulated MI355X gives only counts and estimates: "
     "run this mode on a gfx950 or sm90 GPU, or without POPCORN_FD to see those"
@@ -23,7 +22,7 @@ _NO_TIMES = (
 class Settings:
     mode: str
     secret: int | None = None
-    max_configurations: int = MAX_CONFIGURATIONS
+    max_configurations: int | None = None
     timelines: Path = Path("build")
     every_instruction: bool = False
 
@@ -79,7 +78,7 @@ def _run(
     return outcome
 
 
-def _force_variants(worker: Worker, limit: int, progress: Callable[[str], None]) -> str:
+def _force_variants(worker: Worker, limit: int | None, progress: Callable[[str], None]) -> str:
     """Check all that a tuner could choose, and say how much that was."""
     plans, configurations = worker.run(Session.list_variants)
     names, unfit = plans + configurations[:limit], 0
@@ -89,7 +88,7 @@ def _force_variants(worker: Worker, limit: int, progress: Callable[[str], None])
             unfit += not worker.run(Session.force, index)
         except EntryFailure as failure:
             raise EntryFailure(f"with {name}: {failure}", failure.status) from None
-    left_out = len(configurations[limit:])
+    left_out = len(plans) + len(configurations) - len(names)
     counts = {
         "plans": len(plans),
         "configurations": len(configurations) - left_out - unfit,

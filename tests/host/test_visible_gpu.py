@@ -148,7 +148,7 @@ def test_a_custom_operators_body_has_the_gpu_too(served):
 
 def test_an_operation_that_only_gpus_have_is_our_limit(served):
     x = torch.ones(1, 1, dtype=torch.bfloat16, device="cuda")
-    with pytest.raises(NotEmulated, match="mm for GPUs only"):
+    with pytest.raises(NotEmulated, match="mm runs on the CPU here"):
         torch.mm(x, x, out_dtype=torch.float32)
 
 
@@ -157,7 +157,10 @@ def test_an_operation_that_only_gpus_have_is_our_limit(served):
     [
         (lambda: torch._C._cuda_getCurrentStream(0), "_cuda_getCurrentStream"),
         (lambda: torch.cuda.CUDAGraph().enable_debug_mode(), "CUDAGraph.enable_debug_mode"),
-        (lambda: torch.zeros(2, 2, dtype=torch.float4_e2m1fn_x2).cuda()[on_gpu(0)], "uint8"),
+        (
+            lambda: torch.zeros(2, 2, dtype=torch.float4_e2m1fn_x2).cuda()[on_gpu(0)],
+            "Float4_e2m1fn_x2",
+        ),
     ],
 )
 def test_what_only_torch_for_rocm_has_is_our_limit(chip, served, use, name):

@@ -56,4 +56,5 @@ def compute(
             ) from None
 
     operation.__name__ = name
+    operation.is_one_launch = True  # type: ignore[attr-defined]
     operation(*inputs, out=tuple(outputs))

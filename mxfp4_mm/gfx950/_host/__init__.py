@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .._device import Device
-from . import current, pointers, torch_device, triton_driver
+from . import cuda_tensors, current, pointers, torch_device, triton_driver
 from .caches import checked_caches, require_writable_caches
 from .current import not_emulated
 from .hip import abi, extensions
@@ -37,6 +37,8 @@ def attached(device: Device) -> Iterator[None]:
         pointers.noting_views(),
         triton_driver.driver(),
         extensions.builder(),
-        torch_device.cpu_as_gpu(),
+        torch_device.answering(),
+        cuda_tensors.in_autograd(),
+        cuda_tensors.named_cuda(),
     ):
         yield

@@ -1,233 +1,173 @@
-"""Tensors on "cuda": CPU tensors that answer, move and refuse as a GPU's do."""
+"""Tensors on "cuda" as Python sees them: CPU tensors that answer, move and refuse as a GPU's do.
+
+A build of torch without ROCm cannot run autograd on a tensor that is really on "cuda". So this
+mode translates the name, and operations.py keeps track of the place below autograd.
+"""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.utils._device
 from torch import Tensor
-from torch._library.custom_ops import OPDEFS
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from . import current, queues
-from .placement import Place, place_of, put, storage_of
-from .torch_device import ALLOCATORS, poison
+from . import current, operations
+from .placement import Place, place_of, poison, put, shares_memory, tensors_in
 
-_GPU = torch.device("cuda", 0)
-_CANNOT_MOVE = re.compile(r'"(copy_|index\w*)" not implemented for')
+_ALLOCATORS = (
+    *(torch.empty, torch.empty_like, torch.empty_strided),
+    *(Tensor.new_empty, Tensor.new_empty_strided),
+)
 _ANSWERS_ON_GPU: dict[Any, object] = {
-    Tensor.device.__get__: _GPU,
+    Tensor.device.__get__: torch.device("cuda", 0),
     Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
     Tensor.is_cpu.__get__: False,  # type: ignore[attr-defined]
     Tensor.get_device: 0,
+    Tensor.record_stream: None,
 }
 _MOVES = {Tensor.cuda: Place.GPU, Tensor.cpu: Place.HOST, Tensor.pin_memory: Place.PINNED}
+_CONVERSIONS = (Tensor.to, Tensor.type_as, torch.as_tensor)
 # The names of the functions that take tensors on both sides.
 _MIXING = {
     *("copy_", "__getitem__", "__setitem__", "index_put", "index_put_", "new_tensor", "__set__"),
     *("view_as", "expand_as", "reshape_as", "is_same_size", "_has_compatible_shallow_copy_type"),
-}
-_READING_BACK = {
-    *("item", "tolist", "nonzero", "equal", "allclose", "unique", "masked_select"),
-    *("__bool__", "__int__", "__float__", "__index__"),
-}
-_IN_PLACE_OPERATORS = {
-    f"__i{name}__"
-    for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
-}
-_METADATA_IN_PLACE = {
-    *("requires_grad_", "detach_", "set_", "resize_", "as_strided_"),
-    *("t_", "transpose_", "squeeze_", "unsqueeze_"),
+    *("backward", "grad", "ctc_loss", "tensor_split"),
 }
 
 
-class CudaTensors(TorchFunctionMode):
+class _CudaTensors(TorchFunctionMode):
     def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = dict(kwargs or {})
-        if func in _ANSWERS_ON_GPU and place_of(args[0]) is Place.GPU:
-            return _ANSWERS_ON_GPU[func]
-        if func is Tensor.is_pinned:
-            return place_of(args[0]) is Place.PINNED
-        if func is Tensor.record_stream:
-            return None
-        if func is torch.device and args and type(args[0]) is int:
-            return torch.device("cuda", args[0])
-        if func in (Tensor.numpy, Tensor.__array__) and place_of(args[0]) is Place.GPU:
-            if not kwargs.get("force"):
-                raise TypeError("can't convert cuda:0 device type tensor to numpy. Use .cpu()")
-            return func(args[0].clone(), **kwargs)
-        if func is Tensor.type and len(args) == 1 and not kwargs and place_of(args[0]) is Place.GPU:
-            return func(args[0]).replace("torch.", "torch.cuda.")
-        if custom := _custom_operator(func):
-            with CudaTensors():  # torch would run its body with every mode switched off
-                return custom(*args, **kwargs)
-        return _Call.of(func, list(args), kwargs).run()
-
-
-@dataclass
-class _Call:
-    """A call of torch, rewritten for the CPU."""
-
-    func: Callable[..., Any]
-    args: list[Any]
-    kwargs: dict[str, Any]
-    destination: Place | None
-    """Where the caller asked for the result."""
-
-    @classmethod
-    def of(cls, func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> _Call:
-        if func in _MOVES:
-            return cls(Tensor.to, [args[0], "cpu"], {}, _MOVES[func])
-        destination = None
-        if func in (Tensor.to, Tensor.type_as) and len(args) > 1:
-            if isinstance(args[1], Tensor):
-                destination = place_of(args[1])
-            elif destination := _place_named(args[1]):
-                args[1] = "cpu"
-        if kwargs.get("device") is None and func in torch.utils._device._device_constructors():
-            kwargs["device"] = torch.utils._device.CURRENT_DEVICE
-        if named := _place_named(kwargs.get("device")):
-            destination, kwargs["device"] = named, "cpu"
-        if kwargs.pop("pin_memory", False):
-            destination = Place.PINNED
-        return cls(func, args, kwargs, destination)
-
-    @property
-    def name(self) -> str:
-        return getattr(self.func, "__name__", "").removesuffix(".default")
-
-    def run(self) -> Any:
-        inputs = list(_tensors([*self.args, *self.kwargs.values()]))
-        on_gpu = any(place_of(tensor) is Place.GPU for tensor in inputs)
-        if on_gpu:
-            self._require_possible(inputs)
-        elif self.destination is not Place.GPU:
-            return self._place(self._call(), inputs, Place.HOST)[0]
-        stream, written = queues.selected.stream, self._written()
-        graph = queues.capturing(stream)
-        if graph and (self.name in _READING_BACK or self.destination is Place.HOST):
-            raise RuntimeError(f"{self.name}: operation not permitted when stream is capturing")
-        if graph and written:
-            queues.enqueue(stream, lambda: self._replay([], inputs, written))
-            return self.kwargs.get("out", self.args[0] if self.args else None)
-        result, made = self._place(self._call(), inputs, Place.GPU)
-        if graph:
-            graph.pool += made
-            for tensor in made:  # a capture computes nothing
-                poison(tensor)
-        if self.func in ALLOCATORS:
+        if torch.compiler.is_compiling() or (block := current.block()) is None:
+            return func(*args, **kwargs)
+        if not types and (operator := operations.programs_own(func, args, kwargs)):
+            with self:  # torch would run the operator's Python code with this mode switched off
+                return torch._C._dispatch_call_boxed(operator._handle, *args, **kwargs)
+        if block.visible and (answer := _answer(func, args, kwargs)) is not NotImplemented:
+            return answer
+        func, args, destination = _for_the_cpu(func, list(args), kwargs)
+        if block.visible:
+            result = _placed(func, args, kwargs, destination)
+        else:
+            result = func(*args, **kwargs)
+        if func in _ALLOCATORS and type(result) is Tensor and result.is_cpu:
             poison(result)
-        elif graph and made:
-            queues.enqueue(stream, lambda: self._replay(made, inputs, made))
-        elif made or written:
-            self._note(inputs, written or made)
         return result
 
-    def _call(self) -> Any:
-        try:
-            return self.func(*self.args, **self.kwargs)
-        except NotImplementedError as error:
-            if _CANNOT_MOVE.search(str(error)):
-                raise current.not_emulated(
-                    f"{self.name} runs on the CPU here, where {error}: view the tensor as uint8"
-                ) from None
-            if "from the 'CPU' backend" in str(error):
-                raise current.not_emulated(
-                    f"torch has this form of {self.name} for GPUs only, and here it runs on the CPU"
-                ) from None
-            raise
 
-    def _require_possible(self, inputs: Sequence[Tensor]) -> None:
-        if self.name.startswith("_scaled_mm"):
-            raise current.not_emulated(
-                f"torch.{self.name} runs hipBLASLt, which is outside the emulator's scope"
-            )
-        mixes = any(it.ndim and place_of(it) is not Place.GPU for it in inputs)
-        if mixes and self.destination is None and self.name not in _MIXING:
-            raise RuntimeError(
-                f"{self.name}: Expected all tensors to be on the same device, "
-                "but found at least two devices, cuda:0 and cpu!"
-            )
-
-    def _written(self) -> list[Tensor]:
-        name = self.name
-        in_place = name.endswith("_") and not name.endswith("__") and name not in _METADATA_IN_PLACE
-        if in_place or name in _IN_PLACE_OPERATORS or name == "__setitem__":
-            return list(_tensors(self.args[:1]))
-        return list(_tensors([self.kwargs.get("out")]))
-
-    def _place(
-        self, result: Any, inputs: Sequence[Tensor], usual: Place
-    ) -> tuple[Any, list[Tensor]]:
-        """The result, with its new tensors where they belong, and those tensors."""
-        if self.destination and isinstance(result, Tensor) and place_of(result) != self.destination:
-            stays = self.destination is Place.HOST and place_of(result) is Place.PINNED
-            if not stays and (_shares_memory(result, inputs) or self.func is torch.as_tensor):
-                result = result.clone()
-        made = [tensor for tensor in _tensors([result]) if not _shares_memory(tensor, inputs)]
-        if self.name == "__get__":  # such as `grad`, which exists already
-            return result, []
-        for tensor in made:
-            put(tensor, self.destination or usual)
-        return result, made
-
-    def _replay(
-        self, made: Sequence[Tensor], inputs: Sequence[Tensor], written: Sequence[Tensor]
-    ) -> None:
-        with torch.inference_mode():  # the tensors may have been made in it
-            fresh = [it for it in _tensors([self._call()]) if not _shares_memory(it, inputs)]
-            for kept, tensor in zip(made, fresh, strict=False):
-                kept.copy_(tensor)
-        self._note(inputs, written)
-
-    def _note(self, inputs: Sequence[Tensor], written: Sequence[Tensor]) -> None:
-        name = self.name if "." in self.name else f"torch.{self.name}"
-        shape_only = self.name.endswith("_like") or self.name.startswith("new_")
-        read = [] if shape_only else [it for it in inputs if not any(it is w for w in written)]
-        if size := _bytes(written):
-            current.device().submit_operation(name, _bytes(read), size)
+def named_cuda() -> AbstractContextManager[object]:
+    """Within the block, this thread can ask for tensors on "cuda"."""
+    is_on = any(isinstance(mode, _CudaTensors) for mode in _get_current_function_mode_stack())
+    return nullcontext() if is_on else _CudaTensors()
 
 
-def _custom_operator(func: Callable[..., Any]) -> Callable[..., Any] | None:
-    """The function that was given to `torch.library.custom_op`, if `func` is such an operator."""
-    if isinstance(func, torch._ops.OpOverload):
-        func = func.overloadpacket
-    if not isinstance(func, torch._ops.OpOverloadPacket):
-        return None
-    definition = OPDEFS.get(func._qualified_op_name)
-    return None if definition is None else definition._init_fn
+@current.process_wide
+def in_autograd() -> Iterator[None]:
+    """torch switches the mode off during a call, and so in what autograd calls back."""
+    real_push = torch._C._autograd._push_saved_tensors_default_hooks
+
+    def with_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with named_cuda():
+                return function(*args, **kwargs)
+
+        return call
+
+    def push(*hooks: Callable[..., Any]) -> None:
+        real_push(*map(with_gpu, hooks))
+
+    run = with_gpu(torch.autograd._engine_run_backward)
+    with (
+        current.replacing(torch.autograd, _engine_run_backward=run),
+        current.replacing(torch._C._autograd, _push_saved_tensors_default_hooks=push),
+    ):
+        yield
+
+
+def _answer(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if func is torch.device and args and type(args[0]) is int:
+        return torch.device("cuda", args[0])
+    if func is Tensor.is_pinned:
+        return place_of(args[0]) is Place.PINNED
+    if not (args and isinstance(args[0], Tensor) and place_of(args[0]) is Place.GPU):
+        return NotImplemented
+    if func in (Tensor.numpy, Tensor.__array__):
+        if not kwargs.get("force"):
+            raise TypeError("can't convert cuda:0 device type tensor to numpy. Use .cpu()")
+        return func(args[0].clone(), **kwargs)
+    if func is Tensor.type and len(args) == 1 and not kwargs:
+        return func(args[0]).replace("torch.", "torch.cuda.")
+    return _ANSWERS_ON_GPU.get(func, NotImplemented)
+
+
+def _for_the_cpu(
+    func: Any, args: list[Any], kwargs: dict[str, Any]
+) -> tuple[Callable[..., Any], list[Any], Place | None]:
+    """The call rewritten, `kwargs` in place, and where it asks for its result."""
+    if func in _MOVES:
+        kwargs.clear()
+        return Tensor.to, [args[0], "cpu"], _MOVES[func]
+    destination = None
+    if func in (Tensor.to, Tensor.type_as) and len(args) > 1:
+        if isinstance(args[1], Tensor):
+            destination = place_of(args[1])
+        elif destination := _place_named(args[1]):
+            args[1] = "cpu"
+    device = kwargs.get("device")
+    if device is None and func in torch.utils._device._device_constructors():
+        device = torch.utils._device.CURRENT_DEVICE
+    if named := _place_named(device):
+        destination, kwargs["device"] = named, "cpu"
+    return func, args, Place.PINNED if kwargs.pop("pin_memory", False) else destination
 
 
 def _place_named(device: Any) -> Place | None:
-    if type(device) is int:
-        return Place.GPU
     if isinstance(device, str | torch.device):
         return {"cuda": Place.GPU, "cpu": Place.HOST}.get(str(device).partition(":")[0])
-    return None
+    return Place.GPU if type(device) is int else None
 
 
-def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from (item for item in value if isinstance(item, Tensor))
+def _placed(func: Any, args: list[Any], kwargs: dict[str, Any], destination: Place | None) -> Any:
+    inputs, name = tensors_in(*args, *kwargs.values()), getattr(func, "__name__", "")
+    source = Place.GPU if any(place_of(it) is Place.GPU for it in inputs) else Place.HOST
+    mixes = source is Place.GPU and any(it.ndim and place_of(it) is not source for it in inputs)
+    if mixes and destination is None and name.partition(".")[0] not in _MIXING:
+        raise RuntimeError(
+            f"{name}: Expected all tensors to be on the same device, "
+            "but found at least two devices, cuda:0 and cpu!"
+        )
+    if func in _CONVERSIONS and destination:
+        result = func(*args, **kwargs)
+        if (place_of(result), destination) in ((destination,) * 2, (Place.PINNED, Place.HOST)):
+            return result
+        return _Move.apply(result, destination)
+    with operations.landing(destination, source):
+        if getattr(func, "is_one_launch", False):
+            return operations.run(name, func, args, kwargs, tensors_in(kwargs["out"]))
+        result = func(*args, **kwargs)
+    if name != "__get__":  # some functions, such as `torch.tensor`, allocate unseen
+        for tensor in tensors_in(result):
+            if not shares_memory(tensor, inputs) and name != "grad":
+                put(tensor, destination or source)
+    return result
 
 
-def _shares_memory(tensor: Tensor, others: Sequence[Tensor]) -> bool:
-    storage = storage_of(tensor)
-    return any(storage_of(other) is storage for other in others)
+class _Move(torch.autograd.Function):
+    """A copy between host and GPU, whose gradient goes the other way."""
 
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, destination: Place) -> Tensor:
+        context.source = place_of(tensor)
+        with torch._C.DisableTorchFunction(), operations.landing(destination, destination):
+            return tensor.clone()
 
-def _bytes(tensors: Sequence[Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        operations.landings.set((None, context.source))  # for the zeros of the nodes that follow
+        return _Move.apply(gradient, context.source), None

@@ -69,7 +69,7 @@ def is_visible() -> bool:
 
 
 def device() -> Device:
-    if (found := block()) is None:
+    if (found := block() or next(iter(_open[-1:]), None)) is None:  # as for a thread of C++
         raise RuntimeError("this was built for the emulator and runs only in emulate()")
     return found.device
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
+from .._hardware import POISON
 from .._span import Span
 from .current import is_visible
 
@@ -18,6 +21,13 @@ class Place(enum.Enum):
 
 # Views share a storage, and torch keeps a storage's Python object for as long as its memory.
 _ATTRIBUTE = "_emulated_place"
+
+
+@contextmanager
+def unseen() -> Iterator[None]:
+    """The emulator's own use of torch is not the program's."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
@@ -38,3 +48,20 @@ def put(tensor: torch.Tensor, place: Place) -> torch.Tensor:
 def reachable(span: Span) -> bool:
     """Whether a kernel can address this memory."""
     return not is_visible() or getattr(span.storage(), _ATTRIBUTE, Place.HOST) is not Place.HOST
+
+
+def tensors_in(*values: object) -> list[torch.Tensor]:
+    items = (
+        it for value in values for it in (value if isinstance(value, list | tuple) else [value])
+    )
+    return [item for item in items if isinstance(item, torch.Tensor)]
+
+
+def shares_memory(tensor: torch.Tensor, others: Sequence[torch.Tensor]) -> bool:
+    storage = storage_of(tensor)
+    return any(storage_of(other) is storage for other in others)
+
+
+def poison(tensor: torch.Tensor) -> None:
+    with unseen():
+        torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).fill_(POISON)

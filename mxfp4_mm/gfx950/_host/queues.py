@@ -13,6 +13,7 @@ import torch
 
 from .._timing import Mark
 from . import current
+from .placement import unseen
 
 Work = Callable[[], object]
 
@@ -43,12 +44,8 @@ def enqueue(stream: int, work: Work) -> None:
     if graph := capturing(stream):
         graph.work.append(work)
     else:
-        _run(work)
-
-
-def _run(work: Work) -> None:
-    with torch._C.DisableTorchFunction():  # the emulator's own use of torch is not the program's
-        work()
+        with unseen():
+            work()
 
 
 class Graph:

@@ -61,6 +61,9 @@ class Stream(_Incomplete):
     def _as_parameter_(self) -> ctypes.c_void_p:
         return ctypes.c_void_p(self.cuda_stream)
 
+    def is_capturing(self) -> bool:
+        return bool(queues.capturing(self.cuda_stream))
+
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()
         event.record(self)
@@ -185,7 +188,7 @@ class _Device(nullcontext[None]):
 
 
 def _lack(what: str) -> NoReturn:
-    raise current.not_emulated(f"the emulator lacks {what}: see docs/entries.md")
+    raise current.not_emulated(f"the emulator lacks {what}: see docs/virtual-mi355x.md")
 
 
 def _missing(*_: object, **__: object) -> NoReturn:
@@ -239,7 +242,7 @@ _REPLACEMENTS = {
     "CUDAGraph": CUDAGraph,
     "graph": _graph,
     "graph_pool_handle": lambda: (0, queues.new_handle()),
-    "is_current_stream_capturing": lambda: bool(queues.capturing(queues.selected.stream)),
+    "is_current_stream_capturing": lambda: _current_stream().is_capturing(),
     "make_graphed_callables": _missing,
     "caching_allocator_alloc": _missing,
     "_lazy_init": _missing,  # which all that is not listed here calls first

@@ -17,6 +17,7 @@ from triton.backends.amd.compiler import HIPBackend
 from triton.backends.compiler import GPUTarget
 from triton.backends.driver import DriverBase
 from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime.autotuner import Autotuner
 from triton.runtime.cache import get_cache_manager
 
 from .. import _hardware
@@ -101,10 +102,10 @@ def _leaves(name: str, kind: Any, value: Any) -> Iterator[tuple[str, str, Any]]:
         for index, (item_kind, item) in enumerate(zip(kind, value, strict=True)):
             yield from _leaves(f"{name}[{index}]", item_kind, item)
     elif kind.startswith("tensordesc"):
-        raise current.not_emulated(
-            f"{name}: the emulator takes no tensor descriptors made on the host: "
-            "use tl.make_tensor_descriptor in the kernel"
-        )
+        # This chip has no descriptors, so Triton passes their parts, the sizes twice.
+        sizes = [*value.shape, *value.strides]
+        yield name, "*", value.base
+        yield from ((name, "i64", it) for it in (*sizes, value.padding == "nan", *sizes))
     elif kind != "constexpr":
         yield name, kind, value
 
@@ -232,6 +233,8 @@ def driver() -> Iterator[None]:
         mock.patch.object(type(triton.runtime.driver), "_active", active, create=True),
         current.replacing(triton.testing, do_bench=_benchmark, do_bench_cudagraph=_benchmark),
         current.replacing(triton.JITFunction, _do_compile=_compile),
+        # A stored winner would mislead a real chip, and spare a later run its checks.
+        current.replacing(Autotuner, check_disk_cache=lambda _, key, configs, tune: tune()),
         current.replacing(HIPBackend, parse_options=_options),
     ):
         yield

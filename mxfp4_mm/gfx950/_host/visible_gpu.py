@@ -9,10 +9,12 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from . import current, torch_cuda
-from .cuda_tensors import CudaTensors
+from . import autocast, current, torch_cuda
+from .cuda_tensors import named_cuda
 from .hip import commands, extensions
+from .operations import Operations
 
 _real_start = threading.Thread.start
 
@@ -30,12 +32,20 @@ def visible_gpu(*, on_eager: Callable[[], object] = lambda: None) -> Iterator[No
         raise RuntimeError("visible_gpu() works only inside emulate()")
     with (
         mock.patch.multiple(block, visible=True, on_eager=on_eager),
-        CudaTensors(),
+        _dispatching(),
+        autocast.kernels(),
         torch_cuda.available(),
         commands.installed(),
         extensions.as_on_rocm(),
         _nothing_compiled(),
     ):
+        yield
+
+
+@contextmanager
+def _dispatching() -> Iterator[None]:
+    is_on = any(isinstance(mode, Operations) for mode in _get_current_dispatch_mode_stack())
+    with nullcontext() if is_on else Operations(), torch._C._IncludeDispatchKeyGuard(autocast.KEY):
         yield
 
 
@@ -48,7 +58,7 @@ def threads_inherit() -> Iterator[None]:
 
         def run_on_the_chip() -> None:
             current.thread.block = block
-            with CudaTensors() if visible else nullcontext():
+            with named_cuda(), _dispatching() if visible else nullcontext():
                 run()
 
         thread.run = run_on_the_chip  # type: ignore[method-assign]
@@ -68,7 +78,7 @@ def _nothing_compiled() -> Iterator[None]:
 
 
 def _unscripted(model: Any, *_: Any, **__: Any) -> Any:
-    """TorchScript calls torch's operations from C++, where its results would be the host's."""
+    """TorchScript calls torch's operations from C++, where no tensor says "cuda"."""
     return model
 
 
@@ -76,9 +86,15 @@ def _uncompiled(model: Callable[..., Any] | None = None, **_: Any) -> Any:
     if model is None:
         return _uncompiled
 
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def note(*_: object) -> None:
         if block := current.block():
             block.on_eager()
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        note()
         return model(*args, **kwargs)
 
+    if isinstance(model, torch.nn.Module):
+        model.register_forward_pre_hook(note)
+        return model
     return run

@@ -9,9 +9,8 @@ import typing
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
-import torch
-
 from .. import current
+from ..placement import unseen
 
 Word = Annotated[int, ctypes.c_size_t]
 """A pointer, a handle or a size."""
@@ -71,7 +70,7 @@ def export(*aliases: str) -> Callable[[_Function], _Function]:
 
         def call(*arguments: Any) -> int:
             try:
-                with torch._C.DisableTorchFunction():
+                with unseen():
                     return function(*arguments) or 0
             except HipError as error:
                 if current.has_deferred():  # its echo, for which C might end the process

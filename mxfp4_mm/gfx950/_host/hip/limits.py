@@ -86,7 +86,7 @@ def out_of_scope(library: str) -> NotEmulated:
 def _gap(what: str) -> NotEmulated:
     return not_emulated(
         f"the emulator's HIP and torch lack {what}".rstrip()
-        + "\nThe runner may well have it. docs/entries.md lists what can be used here."
+        + "\nROCm may well have it. docs/virtual-mi355x.md lists what can be used here."
     )
 
 

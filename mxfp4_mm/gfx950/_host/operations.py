@@ -1,0 +1,139 @@
+"""torch's operations on the GPU, as its dispatcher hands them over from below autograd.
+
+The CPU computes them. This mode says where their results lie, lets graphs capture them, tells the
+chip of their bytes, and gives an operator its kernel for "cuda".
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from . import current, queues
+from .placement import Place, place_of, poison, put, shares_memory, tensors_in, unseen
+
+_LACKED_BY_THE_CPU = re.compile(r"not implemented for '|from the 'CPU' backend")
+_READING_BACK = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+landings: ContextVar[tuple[Place | None, Place]] = ContextVar("landing", default=(None, Place.HOST))
+
+
+@contextmanager
+def landing(asked: Place | None, usual: Place) -> Iterator[None]:
+    """Results go where they were asked for, else beside their inputs, else to the usual place."""
+    token = landings.set((asked, usual))
+    try:
+        yield
+    finally:
+        landings.reset(token)
+
+
+def programs_own(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> OpOverload | None:
+    """The operator that is called, if it was made with `torch.library`."""
+    packet = func.overloadpacket if isinstance(func, OpOverload) else func
+    if not isinstance(packet, OpOverloadPacket):
+        return None
+    if (name := packet._qualified_op_name).startswith(("aten::", "prim")):
+        return None
+    if func is packet:
+        func = getattr(packet, torch._C._jit_resolve_packet(name, *args, **kwargs) or "default")
+    return func if func.name() in torch.library._defs or name in torch.library._defs else None
+
+
+class Operations(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and Dynamo is slow to import
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if any(it.__torch_dispatch__ is not Tensor.__torch_dispatch__ for it in types):
+            return NotImplemented  # the subclass goes first, and its own operations come back here
+        if not isinstance(func, OpOverload) or not current.is_visible():
+            return func(*args, **kwargs)
+        if programs_own(func, args, kwargs):
+            inputs = tensors_in(*args, *kwargs.values())
+            on_gpu = any(place_of(it) is Place.GPU for it in inputs)
+            key = "CUDA" if on_gpu else "Meta" if any(it.is_meta for it in inputs) else "CPU"
+            with self:
+                return func.redispatch(DispatchKeySet(getattr(DispatchKey, key)), *args, **kwargs)
+        if torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        given = dict(zip((it.name for it in func._schema.arguments), args, strict=False)) | kwargs
+        writes = [it for it in func._schema.arguments if it.alias_info and it.alias_info.is_write]
+        written = tensors_in(*(given.get(it.name) for it in writes))
+        return run(f"torch.{func.overloadpacket.__name__}", func, args, kwargs, written)
+
+
+def run(
+    name: str,
+    func: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    written: Sequence[Tensor],
+) -> Any:
+    """Computes what the chip would do in one launch."""
+    inputs, (asked, usual) = tensors_in(*args, *kwargs.values()), landings.get()
+    on_gpu = any(place_of(it) is Place.GPU for it in inputs)
+    place = asked or (Place.GPU if on_gpu else Place.HOST if inputs else usual)
+
+    def call() -> tuple[Any, list[Tensor]]:
+        try:
+            with unseen():
+                result = func(*args, **kwargs)
+        except NotImplementedError as error:
+            if on_gpu and _LACKED_BY_THE_CPU.search(str(error)):
+                why = str(error).partition(". ")[0]
+                raise current.not_emulated(f"{name} runs on the CPU here: {why}") from None
+            raise
+        return result, [it for it in tensors_in(result) if not shares_memory(it, inputs)]
+
+    def note(outputs: Sequence[Tensor]) -> None:
+        shape_only = name.endswith("_like") or name.startswith("torch.new_")
+        read = [] if shape_only else [it for it in inputs if not any(it is w for w in written)]
+        if size := sum(it.nbytes for it in outputs):
+            current.device().submit_operation(name, sum(it.nbytes for it in read), size)
+
+    def replay(kept: Sequence[Tensor]) -> None:
+        with torch.inference_mode():  # the tensors may have been made in it
+            for old, new in zip(kept, call()[1], strict=False):
+                old.copy_(new)
+        note(written or kept)
+
+    if on_gpu and name.startswith("torch._scaled_mm"):
+        raise current.not_emulated(f"{name} runs hipBLASLt, which is outside the emulator's scope")
+    launches = (on_gpu or place is Place.GPU) and "empty" not in name
+    graph = queues.capturing(stream := queues.selected.stream)
+    if graph and launches:
+        reads_back = name != "torch.index" and _READING_BACK & {*getattr(func, "tags", ())}
+        if reads_back or place is not Place.GPU:
+            raise RuntimeError(f"{name}: operation not permitted when stream is capturing")
+        if written:
+            queues.enqueue(stream, lambda: replay([]))
+            returns = len(func._schema.returns) if isinstance(func, OpOverload) else 0
+            return tuple(written) if returns > 1 else written[0] if returns else None
+    result, made = call()
+    for tensor in made:
+        put(tensor, place)
+    if graph and place is Place.GPU:
+        graph.pool += made
+        for tensor in made:  # a capture computes nothing
+            poison(tensor)
+        if made and launches:
+            queues.enqueue(stream, lambda: replay(made))
+    elif launches:
+        note(written or made)
+    return result

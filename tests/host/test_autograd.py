@@ -1,0 +1,125 @@
+"""A tensor stays on "cuda" through autograd, the dispatcher and autocast."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from mxfp4_mm.gfx950 import emulate, visible_gpu
+
+
+@pytest.fixture(autouse=True)
+def _gpu(chip):
+    with visible_gpu():
+        yield
+    assert not chip.faults
+
+
+def leaf(*shape, **options):
+    return torch.randn(shape, device="cuda", requires_grad=True, **options)
+
+
+class Probe(torch.autograd.Function):
+    """The identity, whose backward pass needs the GPU as a kernel's launcher does."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone(), x.clone()
+
+    @staticmethod
+    def backward(ctx, used, unused):
+        assert (used.is_cuda, unused.is_cuda, torch.ones(2).is_cuda) == (True, True, False)
+        return used + torch.zeros(used.shape, device=used.device)
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        torch.sum,
+        lambda y: y[1].max(),
+        lambda y: y[[0, 0]].gather(1, torch.zeros(2, 1, dtype=torch.long).cuda()).mean(),
+        lambda y: F.cross_entropy(y, torch.tensor([0, 1], device="cuda")),
+        lambda y: y.cpu().double()[0].square().sum(),
+        lambda y: y.to("cpu", torch.float64).square().sum(),
+        lambda y: checkpoint(lambda z: Probe.apply(z)[0].exp(), y, use_reentrant=False).sum(),
+        lambda y: checkpoint(lambda z: Probe.apply(z)[0].exp(), y, use_reentrant=True).sum(),
+    ],
+)
+def test_gradients_are_on_the_gpu(then):
+    x = leaf(2, 3)
+    then(Probe.apply(x)[0]).backward()
+    assert x.grad.is_cuda
+
+
+def test_a_gradient_goes_back_to_the_host():
+    on_host, on_gpu = torch.ones(2, requires_grad=True), leaf(2)
+    gradients = torch.autograd.grad((on_host.cuda() * on_gpu).sum(), [on_host, on_gpu])
+    assert [it.device.type for it in gradients] == ["cpu", "cuda"]
+    assert gradients[0].equal(on_gpu.cpu())
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
+def test_a_model_trains_as_on_the_cpu(options):
+    def trained(model, x):
+        optimiser = torch.optim.AdamW(model.parameters(), **options)
+        for _ in range(2):
+            optimiser.zero_grad()
+            model(x).square().mean().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimiser.step()
+        return model.linear1.weight
+
+    model, x = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0), torch.randn(3, 2, 8)
+    weight = trained(copy.deepcopy(copy.deepcopy(model).cuda()), x.cuda())
+    assert weight.is_cuda
+    torch.testing.assert_close(weight.cpu(), trained(model, x))
+
+
+def test_an_operator_takes_the_kernel_of_its_device():
+    with torch.library._scoped_library("autograd_test", "DEF") as library:
+        for name in ("both", "host_only"):
+            library.define(f"{name}(Tensor x) -> Tensor")
+            library.impl(name, lambda x: x + 1, "CPU")
+        library.impl("both", lambda x: x + torch.full((2,), 2, device="cuda"), "CUDA")
+        operators, x = torch.ops.autograd_test, torch.zeros(2)
+        assert operators.both(x).tolist() == [1, 1]
+        assert operators.both(x.cuda()).tolist() == [2, 2]
+        with torch.inference_mode():
+            assert operators.both.default(x.cuda()).is_cuda
+        with pytest.raises(NotImplementedError, match="'CUDA' backend"):
+            operators.host_only(x.cuda())
+
+
+def test_autocast_casts_as_on_a_gpu():
+    x, weight = leaf(2, 4), leaf(4, 4)
+    with torch.autocast("cuda", torch.bfloat16):
+        y = F.linear(x, weight)
+        results = [y, y.relu(), y.softmax(1), F.layer_norm(y, [4]), y.sum(), y[0].dot(x[0])]
+        results += [x.double() @ weight.double(), x.cpu() @ weight.cpu()]
+    low, single = torch.bfloat16, torch.float32
+    assert [it.dtype for it in results] == [low, low, *[single] * 4, torch.float64, single]
+    assert y.equal(x.bfloat16() @ weight.bfloat16().T)
+    y.sum().backward()
+    assert (weight.grad.dtype, weight.grad.is_cuda) == (single, True)
+    assert (x @ weight).dtype is single
+
+
+def test_a_graph_captures_a_backward_pass():
+    x, graph = leaf(3), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        x.square().sum().backward()
+    x.detach().fill_(3)
+    graph.replay()
+    assert x.grad.tolist() == [6, 6, 6]
+
+
+def test_a_backward_pass_counts_in_an_estimate():
+    with emulate() as chip:
+        leaf(4).tanh().sum().backward()
+    assert "torch.tanh_backward" in chip.estimate().rough
+
+
+def test_a_compiled_module_is_still_a_module():
+    assert len(list(torch.compile(torch.nn.Linear(2, 2)).parameters())) == 2
