@@ -18,7 +18,7 @@ from ._span import Span
 from ._timing import Estimate, History, Mark, Operation, Recorder, Stopwatch, Work
 
 _NEEDS_EXECUTION = "an estimate replays what kernels did, but with execute=False none is run"
-_DEFAULT_LIMIT = SoftLimit(250_000)
+DEFAULT_LIMIT = SoftLimit(250_000)
 _executing = threading.Lock()  # chips share loaded kernels and their variables
 
 
@@ -68,7 +68,7 @@ class Chip:
         self._protected |= {name: Span.of(tensor) for name, tensor in tensors.items()}
 
 
-class _Device:
+class HostSide:
     """The side of a chip that host code uses. `Device` says what each method does."""
 
     def __init__(self, chip: Chip, estimates: bool) -> None:
@@ -87,9 +87,6 @@ class _Device:
             recorder = Recorder(dispatch)
             try:
                 launch = Execution(dispatch, self.protected(), self._settings, [recorder]).run()
-            except KernelFault as fault:
-                self.record(fault)
-                raise
             except MemoryError as error:
                 raise _host.not_emulated(
                     f"this machine lacks the memory to emulate {dispatch.kernel.name}"
@@ -145,7 +142,7 @@ def _identity(warning: KernelFault) -> tuple[str | None, ...]:
 def emulate(
     *,
     execute: bool = True,
-    instruction_limit: int = _DEFAULT_LIMIT,
+    instruction_limit: int = DEFAULT_LIMIT,
     keep_going: bool = False,
     estimate: bool = False,
 ) -> Iterator[Chip]:
@@ -160,9 +157,15 @@ def emulate(
     if estimate and not execute:
         raise ValueError(_NEEDS_EXECUTION)
     chip = Chip(execute, instruction_limit, keep_going)
+    with opened(chip, HostSide(chip, estimate)):
+        yield chip
+
+
+@contextmanager
+def opened(chip: Chip, side: HostSide) -> Iterator[None]:
     outer, _innermost.chip = _innermost.chip, chip
     try:
-        with _host.attached(_Device(chip, estimate)):
-            yield chip
+        with _host.attached(side):
+            yield
     finally:
         _innermost.chip = outer

@@ -17,7 +17,7 @@ class Device(Protocol):
         """False if kernels are only built."""
 
     def submit(self, dispatch: Dispatch) -> None:
-        """Runs a kernel to its end. A fault is recorded, and then raised."""
+        """Runs a kernel to its end. A fault is raised, and is for the caller to record."""
 
     def submit_operation(self, name: str, bytes_read: int, bytes_written: int) -> None:
         """Notes work that the chip would launch but the CPU has done, such as torch's own."""

@@ -30,6 +30,7 @@ def _run(dispatch: Dispatch) -> None:
     except KernelFault as fault:
         printout.show(errors=False)
         _explain(fault, printout.assertion(), stray)
+        current.recorded(fault)
         raise
     printout.show(errors=True)
 

@@ -23,6 +23,7 @@ _BUFFER_HEADER = struct.Struct("<QII")  # bytes asked for, messages begun, capac
 _RECORD_HEADER = struct.Struct("<IIQ")  # message, kind, bytes that follow
 _CONVERSION = re.compile(rb"%[-+ #0]*[\d*]*(?:\.[\d*]*)?(?:hh|ll|[hljzt])?([diouxXcpsfFeEgGaA%])")
 _LONGEST_FIELD = 1 << 16
+_libc = ctypes.CDLL(None)
 
 
 class _Kind(enum.IntEnum):
@@ -51,7 +52,8 @@ class Printout:
     def show(self, errors: bool) -> None:
         for is_error, text in self._messages():
             if errors or not is_error:
-                print(text, end="", file=sys.stderr if is_error else sys.stdout)
+                _libc.fflush(None)  # what the host's C code printed comes first
+                print(text, end="", file=sys.stderr if is_error else sys.stdout, flush=True)
         if self._bytes_wanted() > _CAPACITY:
             name = self.dispatch.kernel.name
             print(f"{name} printed over {_CAPACITY >> 20} MiB; the rest is lost", file=sys.stderr)
@@ -90,7 +92,7 @@ class Printout:
 def _format(template: bytes | int, *values: bytes | int) -> str:
     """C's printf. Every number arrives as 64 bits, and a float as a double."""
     remaining = list(values)
-    snprintf, field = ctypes.CDLL(None).snprintf, ctypes.create_string_buffer(_LONGEST_FIELD)
+    snprintf, field = _libc.snprintf, ctypes.create_string_buffer(_LONGEST_FIELD)
 
     def convert(match: re.Match[bytes]) -> bytes:
         specifier, letter = match[0], match[1]

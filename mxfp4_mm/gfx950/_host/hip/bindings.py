@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..._fault import BuildFailure
-from .. import current, pointers
+from .. import current, placement, pointers
 
 # `PYFUNCTYPE` keeps the GIL, and raises the exception that the function has set.
 _Thunk = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object)
@@ -48,6 +48,7 @@ def define(
     defaults: list[Any],
 ) -> None:
     """Adds a C++ function to a module. A second one of the same name is an overload."""
+    name, _, key = name.partition("@")  # an operator's kernel is for one dispatch key
     earlier = vars(owner).get(name)
     default_of = dict(zip(reversed(names), reversed(defaults), strict=False))
 
@@ -57,6 +58,9 @@ def define(
         try:
             if len(values) != arity or not kwargs.keys() <= {*names[len(args) :]}:
                 raise _Mismatch(f"it takes {arity}")
+            on_gpu = all(is_cuda(it) for it in placement.tensors_in(*values) if it.ndim)
+            if key == "Meta" or key == ("CPU" if on_gpu else "CUDA"):
+                raise _Mismatch(f"it has no kernel for {'CUDA' if on_gpu else 'CPU'} tensors")
             return _Thunk(thunk)(function, values)
         except _Mismatch as mismatch:
             if earlier:

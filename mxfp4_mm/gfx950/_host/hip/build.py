@@ -1,47 +1,62 @@
-"""Builds HIP and C++ sources into a library for the host, and assembly for the chip."""
+"""Builds HIP and C++ into objects and libraries for the host, and assembly for the chip."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+import hashlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from . import device_code, limits, support, toolchain
-from .sources import DEVICE_SUFFIXES, Flags, headers, hipify
+from .sources import DEVICE_SUFFIXES, Flags, headers
 
-_STANDARD_NAMESPACE = b"St3__1"  # libc++'s, as mangled
+_STANDARD_LIBRARY = re.compile(rb"_Z\w*St\d")  # a name in namespace std, as mangled
 
 
-def library(
-    sources: Mapping[str, bytes], flags: Flags, host_flags: Flags, runtime: Path, cuda: bool
-) -> Path:
-    """A shared library with the host code. With `cuda`, the sources may use CUDA's names."""
-    listings = [f"{name}.s" for name in sources if name.endswith(DEVICE_SUFFIXES)]
+def host_object(name: str, source: bytes, flags: Flags, level: str = "0") -> bytes:
+    """A file's host code, optimised at `level`. As under hipcc, it carries its device code."""
 
     def make(scratch: Path, folder: Path) -> None:
-        texts = {name: hipify(text) if cuda else text for name, text in sources.items()}
-        paths = _keep(texts, scratch, folder)
-        with ThreadPoolExecutor(2) as pool:
-            jobs = [
-                pool.submit(device_code.compile_to_listing, scratch, path, flags, f"{path.name}.s")
-                for path in paths
-                if path.suffix in DEVICE_SUFFIXES
-            ]
-            jobs += [pool.submit(_host_object, scratch, it, flags, host_flags) for it in paths]
-            for job in jobs:
-                job.result()
-        objects = sorted(scratch.glob("*.o"))
-        needed = [*support.start_up(), runtime]
-        if any(_STANDARD_NAMESPACE in file.read_bytes() for file in objects):
-            needed.append(support.standard_library(runtime))
-        toolchain.link(scratch, "host.so", *objects, *needed)
+        (path,) = _keep({name: source}, scratch, folder)
+        options = [*flags.for_host, "-Wno-narrowing"]  # as gcc allows
+        if name.endswith(DEVICE_SUFFIXES):
+            device_code.compile_to_listing(scratch, path, flags, "device.s")
+            (binary := scratch / "binary").write_bytes((scratch / "device.s").read_bytes() + b"\0")
+            options = [*device_code.HIP, *flags.front_end, "--cuda-host-only"]
+            options += ["-Xclang", "-fcuda-include-gpubinary", "-Xclang", str(binary)]
+        options += [*flags.includes, f"-O{level}", "-mf16c"]
+        toolchain.clang(scratch, *options, "-c", path, "-o", "host.o")
 
-    recipe = (_recipe(sources, flags), _recipe(sources, host_flags), runtime, cuda)
     with _reporting():
-        return toolchain.cached(recipe, [*listings, "host.so"], make) / "host.so"
+        folder = toolchain.cached((_recipe({name: source}, flags), level), ["host.o"], make)
+    return (folder / "host.o").read_bytes()
+
+
+def library(objects: Sequence[bytes], runtime: Path, program: bool = False) -> Path:
+    """A shared library. Only a program's runs its destructors at exit."""
+    needed = [*support.start_up(program), runtime]
+    if any(map(_STANDARD_LIBRARY.search, objects)):
+        needed.append(support.standard_library(runtime))
+    return _linked(objects, "host.so", *toolchain.SHARED, *needed)
+
+
+def merged(objects: Sequence[bytes]) -> bytes:
+    """Objects and archives as one object."""
+    return _linked(objects, "host.o", "--relocatable").read_bytes()
+
+
+def _linked(objects: Sequence[bytes], product: str, *options: str | Path) -> Path:
+    def make(scratch: Path, _: Path) -> None:
+        names = [f"{index}.o" for index in range(len(objects))]
+        for name, content in zip(names, objects, strict=True):
+            (scratch / name).write_bytes(content)
+        toolchain.zig(scratch, "ld.lld", *names, *options, "-o", product)
+
+    with _reporting():
+        digests = [hashlib.sha256(content).digest() for content in objects]
+        return toolchain.cached((digests, options), [product], make) / product
 
 
 def listing(name: str, source: bytes, flags: Flags, beside: Mapping[str, bytes]) -> bytes:
@@ -72,17 +87,6 @@ def _keep(sources: Mapping[str, bytes], scratch: Path, folder: Path) -> list[Pat
         unfinished.write_bytes(text)
         unfinished.replace(path)
     return [folder / name for name in sources]
-
-
-def _host_object(scratch: Path, source: Path, flags: Flags, host_flags: Flags) -> None:
-    options = [*host_flags.for_host, *host_flags.includes, "-Wno-narrowing"]  # as gcc allows
-    if source.suffix in DEVICE_SUFFIXES:
-        # The library registers its device binary as it loads. Ours is the path of the assembly.
-        binary = scratch / f"{source.name}.binary"
-        binary.write_bytes(os.fsencode(f"{source}.s") + b"\0")
-        options = [*device_code.HIP, *flags.front_end, *flags.includes, "--cuda-host-only"]
-        options += ["-Xclang", "-fcuda-include-gpubinary", "-Xclang", str(binary)]
-    toolchain.clang(scratch, *options, "-O0", "-mf16c", "-c", source, "-o", f"{source.name}.o")
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import inspect
 import os
 import shlex
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from unittest import mock
 
 from .. import caches, current
 from . import bindings, build, limits, runtime
-from .sources import DEVICE_SUFFIXES, ROCM, Flags, needs_runtime_header
+from .sources import DEVICE_SUFFIXES, ROCM, Flags, hipify, needs_runtime_header
 
 _ROCM_DEFINES = ("-DUSE_ROCM=1", "-DHIPBLAS_V2")
 _DEVICE_DEFINES = ("-D__HIP_NO_HALF_OPERATORS__=1", "-D__HIP_NO_HALF_CONVERSIONS__=1")
@@ -22,21 +23,26 @@ _DEVICE_DEFINES = ("-D__HIP_NO_HALF_OPERATORS__=1", "-D__HIP_NO_HALF_CONVERSIONS
 
 def _build(options: dict[str, Any], files: list[Path]) -> Any:
     if options.get("is_standalone"):
-        raise current.not_emulated("the emulator builds libraries, not programs of their own")
+        raise current.not_emulated("the emulator builds a program of its own only with hipcc")
     os.stat(options["build_directory"])  # torch fails on a folder that is not there
-    sources = {}
-    for index, file in enumerate(files):
-        sources[f"{index}_{file.name}" if file.name in sources else file.name] = file.read_bytes()
+    sources = [(file.name, file.read_bytes()) for file in files]
     folders = [*(options["extra_include_paths"] or []), *dict.fromkeys(it.parent for it in files)]
     defines = [*_ROCM_DEFINES, "-DTORCH_EXTENSION_NAME=extension"]
     host_flags = Flags.parse([*defines, *(options["extra_cflags"] or [])], folders)
     # On ROCm, torch gives the flags of C++ files to HIP files too.
     given = [*map(shlex.quote, host_flags.for_host), *(options["extra_cuda_cflags"] or [])]
-    if any(needs_runtime_header(sources[it]) for it in sources if it.endswith(DEVICE_SUFFIXES)):
+    if any(needs_runtime_header(text) for name, text in sources if name.endswith(DEVICE_SUFFIXES)):
         given.append("-includehip/hip_runtime.h")
     flags = Flags.parse([*_DEVICE_DEFINES, *given], host_flags.folders)
     flags = replace(flags, targets=_targets(flags, host_flags))
-    path = build.library(sources, flags, host_flags, runtime.path(), cuda=True)
+
+    def compiled(name: str, text: bytes) -> bytes:
+        chosen = flags if name.endswith(DEVICE_SUFFIXES) else host_flags
+        return build.host_object(name, hipify(text), chosen)
+
+    with ThreadPoolExecutor(2) as pool:
+        objects = list(pool.map(compiled, *zip(*sources, strict=True)))
+    path = build.library(objects, runtime.path())
     library = runtime.load(path)
     current.raise_deferred()
     return bindings.module(options["name"], library) if options["is_python_module"] else str(path)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
@@ -49,8 +47,7 @@ def kernel_of(function: int) -> Kernel:
 
 @export("__hipRegisterFatBinary")
 def _register_binary(wrapper: Word) -> int:
-    listing = Path(os.fsdecode(ctypes.string_at(read_word(wrapper + 8))))
-    return _add(_modules, Module(listing.read_bytes))
+    return _add(_modules, Module(lambda: ctypes.string_at(read_word(wrapper + 8))))
 
 
 @export("__hipRegisterFunction")

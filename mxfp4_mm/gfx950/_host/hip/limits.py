@@ -17,6 +17,7 @@ _OUT_OF_SCOPE = {
     "Composable Kernel": r"ck(_tile)?/",
     "rocWMMA": r"rocwmma/",
     "rocPRIM, hipCUB or rocThrust": r"(rocprim|hipcub|cub|thrust)/",
+    "ROCm's maths libraries": r"(hip|roc)(rand|fft|sparse|solver)|miopen|rccl",
 }
 # The headers that the runner has, by where they begin.
 _RUNNER_HEADER = r"(hip|hsa|torch|ATen|c10|pybind11|amd_comgr|aiter\w*|opus)\b|Python\.h|omp\.h"
@@ -33,6 +34,7 @@ _GAPS = (
     rf"\A.*error: .*'(?:const )?(?:{_TORCH_NAME})",
     r"\A.*error: no (?:member named|matching constructor) .*'(?:const )?(?:__hip_|__half2|hip_bf)",
     rf"\A.*(?:undeclared identifier|unknown type name|no template named) '(?:{_ROCM_NAME})'",
+    r"\A.*error: no \w+ named .*'(?:const )?cooperative_groups\b",
     # The runner's C++ library is another, whose headers bring in different ones.
     r"\A.*error: (?:no \w+ named '\w+' in namespace 'std'|.* undefined template 'std::)",
     r"\A.*expected namespace name\n.*\b(?:torch|at|c10|pybind11)::",

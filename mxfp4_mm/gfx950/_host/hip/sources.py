@@ -21,7 +21,9 @@ _TAKES_A_VALUE = ("-mllvm", "-I", "-D", "-U", "-isystem", "-include")
 _TARGETS = re.compile(r"--(?:offload-arch|amdgpu-target|cuda-gpu-arch)=(.*)")
 _FITS_THE_CHIP = ("gfx950", "gfx9-4-generic", "native")
 # Nothing is linked but what we supply, and no file is left behind.
-_IGNORED = re.compile(r"-.*-arch|--?save-temps|-f(no-)?gpu-rdc|--rocm-path|-[lL]")
+_IGNORED = re.compile(
+    r"-.*-arch|--?save-temps|-f(no-)?gpu-rdc|--rocm-path|-[lL]|-Wl,|-MM?D|--hip-link"
+)
 _HOST_FLAGS = ("-D", "-U", "-I", "-isystem", "-include", "-std=")
 
 
@@ -52,6 +54,8 @@ class Flags:
                 targets += named[1].split(",")
             elif not _IGNORED.match(word):
                 front_end.append(word)
+        for variable in ("CPATH", "CPLUS_INCLUDE_PATH"):  # so that a change there is noticed
+            searched += filter(None, os.environ.get(variable, "").split(":"))
         own = [locate(it) for it in searched if not _is_stood_in_for(os.fspath(it))]
         return cls(tuple(front_end), tuple(llvm), tuple(own), tuple(targets))
 

@@ -8,7 +8,22 @@ from pathlib import Path
 from .. import printing
 from ..current import not_emulated
 from ..torch_device import PROPERTIES
-from .toolchain import AMD, NATIVE, ToolError, cached, clang, device_clang, link, zig_folder
+from .toolchain import AMD, NATIVE, SHARED, ToolError, cached, clang, device_clang, zig, zig_folder
+
+# Each string's files can be compiled as one. Exceptions and `new` come from libstdc++.
+_LIBCXX = (
+    """algorithm any atomic barrier call_once chrono condition_variable fstream functional future
+    hash ios ios.instantiations iostream locale memory memory_resource mutex new_helpers optional
+    ostream print random regex shared_mutex stdexcept string system_error thread valarray variant
+    vector verbose_abort filesystem/directory_entry filesystem/directory_iterator filesystem/path
+    filesystem/filesystem_clock filesystem/filesystem_error filesystem/operations""",
+    "charconv error_category ryu/d2fixed ryu/d2s ryu/f2s",
+    "condition_variable_destructor mutex_destructor",
+)
+_LIBCXX_DEFINES = (
+    *("-D_LIBCPP_BUILDING_LIBRARY", "-D_LIBCPP_SHARED_PTR_DEFINE_LEGACY_INLINE_FUNCTIONS"),
+    *("-DLIBSTDCXX", "-DLIBC_NAMESPACE=llvm_libc"),
+)
 
 
 def device_libraries() -> list[Path]:
@@ -21,22 +36,28 @@ def device_libraries() -> list[Path]:
     return [own / "printing.bc", AMD / "lib/ocml.bc", AMD / "lib/ockl.bc", own / "settings.bc"]
 
 
-def start_up() -> list[str | Path]:
+def start_up(program: bool = False) -> list[str | Path]:
     """The linker's arguments for native/start.cpp."""
 
     def make(scratch: Path, _: Path) -> None:
-        clang(scratch, "-c", NATIVE / "start.cpp")
+        clang(scratch, f"-DPROGRAM={program:d}", "-c", NATIVE / "start.cpp")
 
     wraps = [f"--{how}={name}" for name in ("dlopen", "fopen") for how in ("wrap", "undefined")]
-    return [*wraps, _built("start", ["start.o"], make) / "start.o"]
+    return [*wraps, _built(("start", program), ["start.o"], make) / "start.o"]
 
 
 def standard_library(runtime: Path) -> Path:
+    """zig's libc++, from few files: that takes seconds, and zig's own build most of a minute."""
+
     def make(scratch: Path, _: Path) -> None:
         source = zig_folder() / "lib" / "libcxx"
-        folders = (f"-I{source}/src", f"-I{source}/libc")
-        clang(scratch, "-std=c++23", *folders, "-c", NATIVE / "libcxx.cpp")
-        link(scratch, "c++.so", "libcxx.o", *start_up(), runtime)
+        options = ["-std=c++23", f"-I{source}/src", f"-I{source}/libc", *_LIBCXX_DEFINES]
+        for index, names in enumerate(_LIBCXX):
+            lines = [f"#include <{name}.cpp>\n#undef str\n" for name in names.split()]
+            (scratch / f"{index}.cpp").write_text("".join(lines))
+            clang(scratch, *options, "-c", f"{index}.cpp")
+        clang(scratch, *options, "-D__GLIBCXX__", "-c", source / "src/exception.cpp")
+        zig(scratch, "ld.lld", *SHARED, *scratch.glob("*.o"), *start_up(), runtime, "-oc++.so")
 
     return _built(("libc++", runtime), ["c++.so"], make) / "c++.so"
 
@@ -60,7 +81,9 @@ def runtime_library(names: Sequence[str]) -> Path:
         # With a version of their own, these names never bind to a real runtime in the process.
         (scratch / "version").write_text("EMULATOR { global: *; };")
         clang(scratch, *facts, "-c", NATIVE / "runtime.cpp", "jumps.s")
-        link(scratch, "hip.so", "runtime.o", "jumps.o", "--version-script=version")
+        zig(
+            scratch, "ld.lld", *SHARED, *scratch.glob("*.o"), "--version-script=version", "-ohip.so"
+        )
 
     return _built(("runtime", names, facts), ["hip.so"], make) / "hip.so"
 

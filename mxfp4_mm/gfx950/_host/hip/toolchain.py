@@ -25,6 +25,9 @@ NATIVE = HERE / "native"
 
 INSTALL_ROCM = "run `pip install 'rocm-llvm-python~=7.1.0'`"
 
+# The unwinder finds a library's frames by the header, or no exception is caught.
+SHARED = ("-shared", "-Bsymbolic", "--eh-frame-hdr")
+
 _ALIASES = "aliases"
 _VARIABLE = "MXFP4_MM_HIP_COMPILER"
 _ROCM_PACKAGE, _ROCM_LIBRARY = "rocm-llvm-python", "rocm/llvm/librocmllvm.so"
@@ -115,11 +118,6 @@ def device_clang(folder: Path, *arguments: str | Path) -> None:
     zig(folder, "clang", "--target=amdgcn-amd-amdhsa", "-mcpu=gfx950", "-nogpulib", *arguments)
 
 
-def link(folder: Path, output: str, *arguments: str | Path) -> None:
-    """A shared library. The unwinder finds its frames by the header, or no exception is caught."""
-    zig(folder, "ld.lld", "-shared", "-Bsymbolic", "--eh-frame-hdr", *arguments, "-o", output)
-
-
 def cached(recipe: object, products: Sequence[str], make: Callable[[Path, Path], None]) -> Path:
     """The folder that holds the products, which `make(scratch, that folder)` writes if need be.
 
@@ -140,16 +138,8 @@ def cached(recipe: object, products: Sequence[str], make: Callable[[Path, Path],
 @functools.cache
 def _fingerprint() -> str:
     """Changes with anything of ours or of the tools that goes into a build."""
-    scripts = (
-        "toolchain",
-        "build",
-        "device_code",
-        "rocm_back_end",
-        "support",
-        "sources",
-        "aliases",
-    )
-    files = [printing.LIBRARY, *(HERE / f"{name}.py" for name in scripts)]
+    scripts = "toolchain build device_code rocm_back_end support sources aliases"
+    files = [printing.LIBRARY, *(HERE / f"{name}.py" for name in scripts.split())]
     files += sorted(
         it for part in (HERE / "include", NATIVE) for it in part.rglob("*") if it.is_file()
     )

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import os
+import re
 import shlex
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from ..._fault import BuildFailure
 from .. import current
-from . import build, runtime, toolchain
+from . import build, executables, runtime, toolchain
 from .sources import Flags
 from .toolchain import hip_compiler
 
-_SOURCE_SUFFIXES = (".hip", ".cu", ".cpp", ".cc")
-_ASSEMBLED_SUFFIXES = (".s", ".S", ".asm", ".o")
+_SOURCE_SUFFIXES = (".hip", ".cu", ".cpp", ".cc", ".cxx", ".c")
+_ASSEMBLY_SUFFIXES, _OBJECT_SUFFIXES = (".s", ".S", ".asm"), (".o", ".a")
+_IGNORED_WITH_A_VALUE = ("-x", "-target", "-L", "-l", "-Xlinker", "-MF", "-MT")
 _DEVICE_ONLY = {"--genco", "--cuda-device-only", "--offload-device-only"}
 
 
@@ -25,35 +26,52 @@ def hipcc(words: Sequence[str], folder: Path) -> str:
     """Does what the command line asks, and returns what hipcc would print."""
     if "--version" in words:
         return f"HIP version: 7.1 (emulated with {hip_compiler()})\n"
-    if any(word.endswith(_ASSEMBLED_SUFFIXES) for word in _inputs(words)):
+    if any(word.endswith(_ASSEMBLY_SUFFIXES) for word in _inputs(words)) or (
+        "amdgcn" in " ".join(words) and any(word.endswith(".o") for word in _inputs(words))
+    ):
         return _assemble(words, folder)
-    files, options, output, rest = [], [], "a.out", iter(words)
+    files, options, output = [], [], None
+    rest = iter([*words, *shlex.split(os.environ.get("HIPCC_COMPILE_FLAGS_APPEND", ""))])
     for word in rest:
         if word == "-o":
-            output = next(rest, output)
-        elif word in ("-x", "-target"):
+            output = next(rest, None)
+        elif word in _IGNORED_WITH_A_VALUE:
             next(rest, None)
-        elif word.endswith(_SOURCE_SUFFIXES) and not word.startswith("-"):
+        elif searched := re.match("(?:-I|-isystem)(.*)", word):
+            options.append(f"-I{folder / (searched[1] or next(rest, ''))}")
+        elif word.endswith(_SOURCE_SUFFIXES + _OBJECT_SUFFIXES) and not word.startswith("-"):
             files.append(folder / word)
-        elif word not in ("-shared", "-c", "-xhip", "--no-gpu-bundle-output", *_DEVICE_ONLY):
-            options.append(shlex.quote(word))
-    flags = Flags.parse(options, dict.fromkeys(file.parent for file in files))
-    flags = replace(flags, front_end=tuple(it for it in flags.front_end if it != "-S"))
-    # hipcc takes every source for HIP.
-    sources = {f"{file.name.removesuffix('.hip')}.hip": file.read_bytes() for file in files}
-    if any(b"PYBIND11_MODULE" in text for text in sources.values()):
-        raise current.not_emulated("the emulator builds Python modules with load_inline or load")
-    if _DEVICE_ONLY & {*words} and len(sources) == 1:
-        (folder / output).write_bytes(build.listing(*sources.popitem(), flags, {}))
-    elif "-shared" in words and sources:
-        library = build.library(sources, flags, flags, runtime.path(), cuda=False)
-        (folder / output).unlink(missing_ok=True)  # an earlier one may be loaded
-        shutil.copyfile(library, folder / output)
+        elif word not in ("-shared", "-c", "-S", "-xhip", "--no-gpu-bundle-output", *_DEVICE_ONLY):
+            options.append(word)
+
+    def source(file: Path) -> tuple[str, bytes, Flags]:
+        if b"PYBIND11_MODULE" in (text := file.read_bytes()):
+            raise current.not_emulated(
+                "the emulator builds Python modules with load_inline or load"
+            )
+        flags = Flags.parse(map(shlex.quote, options), [file.parent])
+        return f"{file.name.removesuffix('.hip')}.hip", text, flags  # hipcc takes all for HIP
+
+    def compiled(file: Path) -> bytes:
+        is_object = file.suffix in _OBJECT_SUFFIXES
+        return file.read_bytes() if is_object else build.host_object(*source(file), level="1")
+
+    if _DEVICE_ONLY & {*words} and len(files) == 1:
+        products = {output or "a.out": build.listing(*source(files[0]), {})}
+    elif not files or {"-S", "-E", *_DEVICE_ONLY} & {*words}:
+        raise current.not_emulated(f"the emulator's hipcc cannot do `hipcc {shlex.join(words)}`")
+    elif "-c" in words and "-shared" not in words:
+        products = {output or f"{file.stem}.o": compiled(file) for file in files}
+    elif "-shared" in words:
+        library = build.library(list(map(compiled, files)), runtime.path())
+        products = {output or "a.out": library.read_bytes()}
     else:
-        raise current.not_emulated(
-            "the emulator's hipcc builds source files with -shared or --genco, and not "
-            f"`hipcc {shlex.join(words)}`"
-        )
+        products = {output or "a.out": executables.wrap(build.merged(list(map(compiled, files))))}
+    for name, content in products.items():
+        if (folder / name).is_file():
+            (folder / name).unlink()  # it may be loaded
+        with open(os.open(folder / name, os.O_WRONLY | os.O_CREAT), "wb") as product:
+            product.write(content)
     return ""
 
 
@@ -68,7 +86,7 @@ def _assemble(words: Sequence[str], folder: Path) -> str:
     if not any("amdgcn" in word for word in words):
         raise current.not_emulated("the emulator takes assembly and objects for amdgcn only")
     output = folder / (words[words.index("-o") + 1] if "-o" in words[:-1] else "a.out")
-    files = [word for word in _inputs(words) if word.endswith(_ASSEMBLED_SUFFIXES)]
+    files = [word for word in _inputs(words) if word.endswith((*_ASSEMBLY_SUFFIXES, ".o"))]
     objects: list[str | Path] = [file for file in files if file.endswith(".o")]
     options = [word for word in words if word not in (*files, "-shared")]
     with tempfile.TemporaryDirectory() as scratch, _reporting():

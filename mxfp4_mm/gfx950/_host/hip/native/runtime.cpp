@@ -26,20 +26,15 @@ hipError_t emulator_lacks(const char* what);
 void __hipUnregisterFatBinary(void*) {}
 
 // There is one device, work has finished when its call returns, and all of LDS is always allowed.
-hipError_t hipInit(unsigned) { return hipSuccess; }
+#define SUCCEEDS(name) extern "C" hipError_t succeeds_##name() asm(#name); hipError_t succeeds_##name() { return hipSuccess; }
+SUCCEEDS(hipInit) SUCCEEDS(hipDeviceSynchronize) SUCCEEDS(hipDeviceReset) SUCCEEDS(hipSetDeviceFlags)
+SUCCEEDS(hipStreamSynchronize) SUCCEEDS(hipStreamQuery) SUCCEEDS(hipStreamDestroy)
+SUCCEEDS(hipEventSynchronize) SUCCEEDS(hipEventQuery) SUCCEEDS(hipMemPrefetchAsync) SUCCEEDS(hipMemAdvise)
+SUCCEEDS(hipFuncSetAttribute) SUCCEEDS(hipFuncSetCacheConfig) SUCCEEDS(hipDeviceSetCacheConfig)
 hipError_t hipGetDevice(int* index) { return answer(index, 0); }
 hipError_t hipGetDeviceCount(int* count) { return answer(count, 1); }
 hipError_t hipDeviceGet(hipDevice_t* device, int index) { return *device = 0, only_device(index); }
 hipError_t hipSetDevice(int index) { return only_device(index); }
-hipError_t hipDeviceSynchronize() { return hipSuccess; }
-hipError_t hipStreamSynchronize(hipStream_t) { return hipSuccess; }
-hipError_t hipStreamQuery(hipStream_t) { return hipSuccess; }
-hipError_t hipStreamDestroy(hipStream_t) { return hipSuccess; }
-hipError_t hipEventSynchronize(hipEvent_t) { return hipSuccess; }
-hipError_t hipEventQuery(hipEvent_t) { return hipSuccess; }
-hipError_t hipFuncSetAttribute(const void*, hipFuncAttribute, int) { return hipSuccess; }
-hipError_t hipFuncSetCacheConfig(const void*, hipFuncCache_t) { return hipSuccess; }
-hipError_t hipDeviceSetCacheConfig(hipFuncCache_t) { return hipSuccess; }
 hipError_t hipRuntimeGetVersion(int* version) { return answer(version, HIP_VERSION); }
 hipError_t hipDriverGetVersion(int* version) { return answer(version, HIP_VERSION); }
 
@@ -70,6 +65,30 @@ hipError_t hipMemcpyDtoD(hipDeviceptr_t to, hipDeviceptr_t from, size_t n) {
   return hipMemcpyDtoDAsync(to, from, n, nullptr);
 }
 
+hipError_t hipMallocPitch(void** pointer, size_t* pitch, size_t width, size_t height) {
+  return *pitch = (width + 255) / 256 * 256, hipMalloc(pointer, *pitch * height);
+}
+hipError_t hipMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width,
+                            size_t height, hipMemcpyKind kind, hipStream_t stream) {
+  for (size_t row = 0; row < height; ++row)
+    (void)hipMemcpyAsync((char*)to + row * to_pitch, (const char*)from + row * from_pitch, width, kind, stream);
+  return hipSuccess;
+}
+hipError_t hipMemcpy2D(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width,
+                       size_t height, hipMemcpyKind kind) {
+  return hipMemcpy2DAsync(to, to_pitch, from, from_pitch, width, height, kind, nullptr);
+}
+
+hipError_t hipOccupancyMaxPotentialBlockSize(int* grid, int* block, const void* function, size_t lds, int limit) {
+  KernelFacts facts = {};
+  if (const hipError_t error = emulator_kernel_facts(function, &facts)) return error;
+  for (int threads = WARP_SIZE, most = 0, count; threads <= facts.threads && (!limit || threads <= limit); threads += WARP_SIZE) {
+    (void)hipOccupancyMaxActiveBlocksPerMultiprocessor(&count, function, threads, lds);
+    if (count * threads >= most) most = count * threads, *block = threads, *grid = count * MULTI_PROCESSOR_COUNT;
+  }
+  return hipSuccess;
+}
+
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* out, int index) {
   hipDeviceProp_t chip = {.name = NAME, .gcnArchName = GCNARCHNAME};
   chip.major = MAJOR, chip.minor = MINOR;
@@ -87,7 +106,7 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* out, int index) {
   for (int& size : chip.maxThreadsDim) size = MAX_THREADS_PER_BLOCK;
   for (int& size : chip.maxGridSize) size = 65536;
   chip.maxGridSize[0] = __INT_MAX__;
-  chip.concurrentKernels = chip.cooperativeLaunch = 1;
+  chip.concurrentKernels = chip.cooperativeLaunch = chip.managedMemory = 1;
   return index ? only_device(index) : answer(out, chip);
 }
 
@@ -104,6 +123,7 @@ hipError_t hipDeviceGetAttribute(int* out, hipDeviceAttribute_t attribute, int i
     ATTRIBUTE(ComputeCapabilityMajor, chip.major)
     ATTRIBUTE(ComputeCapabilityMinor, chip.minor)
     ATTRIBUTE(L2CacheSize, chip.l2CacheSize)
+    ATTRIBUTE(ManagedMemory, chip.managedMemory)
     ATTRIBUTE(CooperativeLaunch, chip.cooperativeLaunch)
     ATTRIBUTE(MaxRegistersPerBlock, chip.regsPerBlock)
     ATTRIBUTE(MaxRegistersPerMultiprocessor, chip.regsPerMultiprocessor)

@@ -131,24 +131,27 @@ namespace torch {
 
 template <class Function> Function wrap_pybind_function(Function function) { return function; }
 
-// An operator becomes a plain function of torch.ops.<name>, whatever its dispatch key.
+// An operator becomes a plain function of torch.ops.<name>.
 class Library {
  public:
-  Library(const char* name, void (*fill)(Library&)) : operators(emulator::bindings("namespace", name)) {
+  Library(const char* name, const char* key, void (*fill)(Library&))
+      : operators(emulator::bindings("namespace", name)), key(key) {
     fill(*this);
   }
   Library& def(const char*) { return *this; }
   template <class Function> Library& def(const char* schema, Function function) {
     const auto name = emulator::bindings("operator_name", schema).as<std::string>();
-    return emulator::define(operators, name, std::function(function)), *this;
+    return emulator::define(operators, name + "@" + key, std::function(function)), *this;
   }
   template <class Function> Library& impl(const char* name, Function function) { return def(name, function); }
-  template <class Function> Library& impl(const char* name, DeviceType, Function function) {
-    return def(name, function);
+  template <class Function> Library& impl(const char* name, DeviceType type, Function function) {
+    Library only = *this;
+    return only.key = type == kCPU ? "CPU" : "CUDA", only.def(name, function), *this;
   }
 
  private:
   emulator::Object operators;
+  std::string key;
 };
 
 }  // namespace torch
@@ -166,7 +169,7 @@ class Library {
 #define TORCH_FN(function) function
 #define TORCH_LIBRARY_IMPL(name, key, variable)                                    \
   static void emulator_fill_##name##_##key(torch::Library&);                       \
-  static torch::Library emulator_##name##_##key(#name, emulator_fill_##name##_##key); \
+  static torch::Library emulator_##name##_##key(#name, #key, emulator_fill_##name##_##key); \
   void emulator_fill_##name##_##key(torch::Library& variable)
 #define TORCH_LIBRARY(name, variable) TORCH_LIBRARY_IMPL(name, library, variable)
 #define TORCH_LIBRARY_FRAGMENT(name, variable) TORCH_LIBRARY_IMPL(name, fragment, variable)
