@@ -20,7 +20,7 @@ VARIABLE = "MXFP4_MM_HIP_COMPILER"
     ("source", "kind", "message"),
     [
         ("#include <hipblaslt/hipblaslt.h>", NotEmulated, "hipBLASLt.*outside"),
-        ("#include <hip/hip_cooperative_groups.h>", NotEmulated, "hip_cooperative_groups.h"),
+        ("#include <hip/hip_complex.h>", NotEmulated, "hip_complex.h"),
         ("__device__ float f() { return __hmax_nan(1, 2); }", NotEmulated, "__hmax_nan"),
         ('extern "C" int hipMemPoolCreate(); int f() { return hipMemPoolCreate(); }',)
         + (NotEmulated, "function hipMemPoolCreate"),

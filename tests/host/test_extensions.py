@@ -27,6 +27,11 @@ def test_tensors_go_in_and_come_out(chip, extension, dtype):
     assert len(chip.launches) == 3
 
 
+def test_an_operator_on_host_tensors_takes_its_cpu_kernel(chip, extension):
+    assert torch.ops.emulated_example.scale(torch.arange(4.0).view(2, 2).T, 2.0, 0).item() == 1
+    assert not chip.launches
+
+
 def test_a_fault_is_raised_through_the_binding(chip, extension):
     with pytest.raises(KernelFault, match="out of bounds in scale_kernel") as caught:
         extension.scale(torch.ones(4, device="cuda"), beyond=1)

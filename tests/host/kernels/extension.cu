@@ -124,3 +124,6 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
 
 TORCH_LIBRARY(emulated_example, m) { m.def("scale(Tensor x, float factor, int beyond) -> Tensor"); }
 TORCH_LIBRARY_IMPL(emulated_example, CUDA, m) { m.impl("scale", &scale); }
+TORCH_LIBRARY_IMPL(emulated_example, CPU, m) {
+  m.impl("scale", [](torch::Tensor x, double, int64_t) { return x.new_full({1}, x.accessor<float, 2>()[1][0]); });
+}

@@ -70,7 +70,7 @@ def hiprtcCompileProgram(handle: Word, count: int, options: Word) -> int:
     try:
         program.code = build.listing(program.name, program.source + probes, flags, program.headers)
     except BuildFailure as failure:
-        program.log = str(failure).encode()
+        program.log = f"{failure}\0".encode()
         return _COMPILATION_FAILED
     for index, symbol in re.findall(rb"^rtc_name_(\d+):\s+\.quad\s+(\w+)", program.code, re.M):
         program.symbols[program.expressions[int(index)]] = ctypes.create_string_buffer(symbol)
@@ -97,9 +97,9 @@ def hiprtcGetCode(handle: Word, to: Word) -> None:
 
 @export()
 def hiprtcGetProgramLogSize(handle: Word, size_at: Word) -> None:
-    write(size_at, len(_programs[handle].log) + 1)
+    write(size_at, len(_programs[handle].log))
 
 
 @export()
 def hiprtcGetProgramLog(handle: Word, to: Word) -> None:
-    ctypes.memmove(to, _programs[handle].log, len(_programs[handle].log) + 1)
+    ctypes.memmove(to, _programs[handle].log, len(_programs[handle].log))
