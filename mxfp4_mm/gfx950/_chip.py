@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 
@@ -129,9 +130,16 @@ class _OpenBlocks(threading.local):
 _innermost = _OpenBlocks()
 
 
-def current_chip() -> Chip | None:
-    """The chip of this thread's innermost `emulate()` block, or None outside one."""
-    return _innermost.chip
+def current_chip(device: torch.device | None = None) -> Chip | None:
+    """The chip of this thread's innermost `emulate()` block, or None outside one.
+
+    With a device, it is the chip that takes that device's tensors. Under `visible_gpu()` those are
+    the ones on "cuda", from any thread that the block has started, and never the CPU's.
+    """
+    block = _host.current.block()
+    if device is not None and block and block.visible:
+        return cast(HostSide, block.device)._chip if device.type == "cuda" else None
+    return _innermost.chip if device is None or device.type == "cpu" else None
 
 
 def _identity(warning: KernelFault) -> tuple[str | None, ...]:

@@ -42,6 +42,15 @@ def test_the_current_chip_is_this_threads_innermost():
     assert current_chip() is None
 
 
+def test_a_chip_takes_the_tensors_of_one_device():
+    devices = torch.device("cpu"), torch.device("cuda")
+    with emulate() as chip:
+        assert list(map(current_chip, devices)) == [chip, None]
+        with visible_gpu(), ThreadPoolExecutor(1) as pool:
+            assert list(map(current_chip, devices)) == [None, chip]
+            assert list(pool.map(current_chip, devices)) == [None, chip]
+
+
 @triton.jit
 def increment(x):
     tl.store(x, tl.load(x) + 1)

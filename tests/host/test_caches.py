@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch.utils import cpp_extension
 
+from mxfp4_mm._evaluator.cli import main
 from mxfp4_mm.gfx950 import checked_caches, emulate
 from mxfp4_mm.gfx950._host.hip import toolchain
 
@@ -18,6 +19,18 @@ DAMAGE = {
     "not text": lambda path: path.write_bytes(b"\xff" + path.read_bytes()[1:]),
     "deleted": Path.unlink,
 }
+ENTRY = """
+import ctypes
+from reference import ref_kernel
+from torch.utils.cpp_extension import load_inline
+
+source = '__global__ void idle() {} extern "C" void run() { idle<<<1, 1>>>(); }'
+path = load_inline("idle", "", source, no_implicit_headers=True, is_python_module=False)
+
+def custom_kernel(data):
+    ctypes.CDLL(path).run()
+    return ref_kernel(data)
+"""
 
 
 @pytest.fixture
@@ -87,10 +100,8 @@ def test_torchs_own_build_folder_is_emptied_only_after_damage(cache, damage):
 
 @pytest.mark.slow
 def test_an_entry_passes_with_every_file_of_its_caches_damaged(cache):
-    from mxfp4_mm._evaluator.cli import main
-
-    entry = Path(__file__).with_name("entries") / "hip_with_a_fallback.py"
-    command = ["test", "--emulate", "--shape=4,32,512", f"--submission={entry}"]
+    (entry := cache / "entry.py").write_text(ENTRY)
+    command = ["benchmark", "--emulate", "--shape=1,16,64", f"--submission={entry}"]
     assert main(command) == 0
     for file in cache.rglob("*"):
         if file.is_file() and file.suffix != ".sha256":

@@ -10,6 +10,7 @@ import pytest
 
 from mxfp4_mm.gfx950._command import report
 from mxfp4_mm.gfx950._command.cli import main
+from mxfp4_mm.gfx950._host.hip import tools
 
 HERE = Path(__file__).parent
 HIP_PROGRAM = HERE / "kernels" / "program.hip"
@@ -102,6 +103,7 @@ def test_under_pytest_a_fault_fails_its_test_and_a_limit_skips_it(command, worke
     ]
 
 
+@pytest.mark.slow
 def test_a_hip_file_runs_as_a_program(command):
     run = command(HIP_PROGRAM, "exit")
     assert (run.status, run.out) == (3, HIP_OUTPUT)
@@ -114,7 +116,6 @@ def test_a_hip_file_runs_as_a_program(command):
     [
         ("overrun", 112, "fault: out of bounds in"),
         ("grid", 2, "cooperative_groups_grid_sync"),
-        ("abort", 134, "signal 6 (Aborted)"),
     ],
 )
 def test_how_a_hip_program_ends(command, how, status, words):
@@ -126,15 +127,17 @@ def test_how_a_hip_program_ends(command, how, status, words):
 
 @pytest.mark.slow
 def test_what_hipcc_builds_runs_by_itself(command):
-    assert command("sh", "-c", f"hipcc -c {HIP_PROGRAM} && hipcc program.o -lm").status == 0
+    assert command("sh", "-c", f"hipcc -c {HIP_PROGRAM}").status == 0
+    tools.hipcc(["program.o", "-lm"], Path.cwd())
     done = subprocess.run(["./a.out", "exit"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (3, HIP_OUTPUT)
     assert "1 launch, 0 faults" in done.stderr
 
 
-def test_a_program_that_runs_no_kernel_is_said_to(command):
-    run = command("sh", "-c", "exit 7")
-    assert run.status == 7
+def test_the_report_names_a_crash_and_says_that_no_kernel_ran(command):
+    run = command("sh", "-c", "kill -ABRT $$")
+    assert run.status == 134
+    assert "signal 6 (Aborted)" in run.err
     assert "No kernel ran" in run.err
 
 

@@ -104,6 +104,7 @@ def _environment(journal: Journal, folder: Path, command: Sequence[str]) -> dict
     (hipcc := folder / "hipcc").write_bytes(executables.script("hipcc"))
     hipcc.chmod(0o755)
     variables = os.environ | journal.variables
+    variables.pop("PYTEST_CURRENT_TEST", None)  # a test that runs the command is not of this run
     for name, first, separator in (
         ("PATH", folder, os.pathsep),
         ("PYTHONPATH", _SITE, os.pathsep),

@@ -1,5 +1,6 @@
 """Triton, HIP and torch as a program sees them. Every patch of another library is made here."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -29,7 +30,7 @@ __all__ = [
 @contextmanager
 def attached(device: Device) -> Iterator[None]:
     """Within the block, the launches of this thread and of those it starts go to `device`."""
-    abi.last.error = abi.Status.SUCCESS  # an error left unread belongs to the previous chip
+    abi.last_errors.pop(threading.get_ident(), None)  # one left unread is the previous chip's
     with (
         current.using(device),
         threads_inherit(),

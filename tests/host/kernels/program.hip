@@ -43,6 +43,5 @@ int main(int, char** arguments) {
   } catch (const std::invalid_argument&) {
     std::cout << std::regex_replace(std::filesystem::path("a/b.c").stem().string(), std::regex("b"), "caught\n");
   }
-  if (how == "abort") abort();
   exit(3);
 }

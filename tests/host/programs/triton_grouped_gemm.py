@@ -25,7 +25,7 @@ def grouped(Table, N: tl.constexpr, K: tl.constexpr, TILE: tl.constexpr):
 
 torch.manual_seed(0)
 n, k, heights = 64, 96, (5, 70, 32, 1)
-half = dict(device="cuda", dtype=torch.float16)
+half = {"device": "cuda", "dtype": torch.float16}
 groups = [
     (torch.randn(m, k, **half), torch.randn(k, n, **half), torch.empty(m, n, **half))
     for m in heights

@@ -63,6 +63,6 @@ want_grads = torch.autograd.grad(want, leaves, upstream)
 got = Norm.apply(*leaves)
 got.backward(upstream)
 torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
-for leaf, grad in zip(leaves, want_grads):
+for leaf, grad in zip(leaves, want_grads, strict=False):
     torch.testing.assert_close(leaf.grad, grad, atol=1e-4, rtol=1e-4)
 print("ok")

@@ -48,11 +48,7 @@ class HipError(Exception):
         self.status = status
 
 
-class _Last(threading.local):
-    error = Status.SUCCESS
-
-
-last = _Last()
+last_errors: dict[int, Status] = {}  # by thread: one of C++ loses its `local` between calls
 callbacks: dict[str, Any] = {}
 
 
@@ -75,7 +71,7 @@ def export(*aliases: str) -> Callable[[_Function], _Function]:
             except HipError as error:
                 if current.has_deferred():  # its echo, for which C might end the process
                     return Status.SUCCESS
-                last.error = error.status
+                last_errors[threading.get_ident()] = error.status
                 return error.status
             except BaseException as error:
                 current.defer(error)

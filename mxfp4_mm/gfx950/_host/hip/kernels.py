@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 from collections.abc import Sequence
 
 import torch
@@ -20,16 +19,6 @@ _BUFFER, _BUFFER_SIZE, _END = 1, 2, 3  # the keys of a launch's `extra`
 _modules = Handles()
 _functions = Handles()  # (module, symbol), by a launch stub's address or a handle
 _variables: dict[int, tuple[Module, str]] = {}  # by the address of the host's copy
-
-
-class _Pending(threading.local):
-    """What `<<<...>>>` says, on its way to the launch stub. An argument may launch too."""
-
-    def __init__(self) -> None:
-        self.configurations: list[tuple[bytes, bytes, int, int]] = []
-
-
-_pending = _Pending()
 
 
 def _add(table: Handles, value: object) -> int:
@@ -58,20 +47,6 @@ def _register_function(module: Word, stub: Word, symbol: bytes) -> None:
 @export("__hipRegisterVar")
 def _register_variable(module: Word, shadow: Word, symbol: bytes) -> None:
     _variables[shadow] = _modules[module], symbol.decode()
-
-
-@export("__hipPushCallConfiguration")
-def _push_configuration(grid: Dim3, block: Dim3, lds: Word, stream: Word) -> None:
-    _pending.configurations.append((bytes(grid), bytes(block), lds, stream))
-
-
-@export("__hipPopCallConfiguration")
-def _pop_configuration(grid_at: Word, block_at: Word, lds_at: Word, stream_at: Word) -> None:
-    grid, block, lds, stream = _pending.configurations.pop()
-    ctypes.memmove(grid_at, grid, len(grid))
-    ctypes.memmove(block_at, block, len(block))
-    write(lds_at, lds)
-    write(stream_at, stream)
 
 
 @export("hipLaunchCooperativeKernel", "hipExtLaunchKernel")

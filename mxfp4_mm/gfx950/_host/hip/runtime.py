@@ -24,13 +24,12 @@ _runtimes: set[str] = set()  # one for each cache folder that has been used
 
 @abi.export()
 def hipPeekAtLastError() -> int:
-    return abi.last.error
+    return abi.last_errors.get(threading.get_ident(), abi.Status.SUCCESS)
 
 
 @abi.export("hipExtGetLastError")
 def hipGetLastError() -> int:
-    error, abi.last.error = abi.last.error, abi.Status.SUCCESS
-    return error
+    return abi.last_errors.pop(threading.get_ident(), abi.Status.SUCCESS)
 
 
 @abi.export()

@@ -25,6 +25,17 @@ hipError_t emulator_lacks(const char* what);
 
 void __hipUnregisterFatBinary(void*) {}
 
+// What <<<...>>> says, on its way to the launch stub. An argument may launch too.
+static thread_local struct { dim3 grid, block; size_t lds; hipStream_t stream; } pending[16];
+static thread_local int depth;
+hipError_t __hipPushCallConfiguration(dim3 grid, dim3 block, size_t lds, hipStream_t stream) {
+  return pending[depth++ % 16] = {grid, block, lds, stream}, hipSuccess;
+}
+hipError_t __hipPopCallConfiguration(dim3* grid, dim3* block, size_t* lds, hipStream_t* stream) {
+  const auto& top = pending[--depth % 16];
+  return *grid = top.grid, *block = top.block, *lds = top.lds, *stream = top.stream, hipSuccess;
+}
+
 // There is one device, work has finished when its call returns, and all of LDS is always allowed.
 #define SUCCEEDS(name) extern "C" hipError_t succeeds_##name() asm(#name); hipError_t succeeds_##name() { return hipSuccess; }
 SUCCEEDS(hipInit) SUCCEEDS(hipDeviceSynchronize) SUCCEEDS(hipDeviceReset) SUCCEEDS(hipSetDeviceFlags)
