@@ -103,7 +103,7 @@ def test_an_entry_passes_with_every_file_of_its_caches_damaged(cache):
     (entry := cache / "entry.py").write_text(ENTRY)
     command = ["benchmark", "--emulate", "--shape=1,16,64", f"--submission={entry}"]
     assert main(command) == 0
-    for file in cache.rglob("*"):
+    for file in cache.glob("*/**/*"):
         if file.is_file() and file.suffix != ".sha256":
             DAMAGE["not text"](file)
     assert main(command) == 0

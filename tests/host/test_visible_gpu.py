@@ -1,5 +1,6 @@
 """torch and Triton as an entry sees them on the runner."""
 
+import io
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +21,16 @@ def double(x, out):
 
 def on_gpu(*values):
     return torch.tensor(values, device="cuda")
+
+
+def saved_and_loaded(tensor, **options):
+    torch.save(tensor, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), **options)
+
+
+def test_a_compiled_kernel_knows_its_registers(chip):
+    compiled = double[(1,)](torch.ones(2), torch.ones(2))
+    assert (compiled.n_regs, compiled.n_spills) == (chip.launches[0].vector_registers, 0)
 
 
 def test_only_the_runner_has_a_gpu(chip):
@@ -46,6 +57,10 @@ def test_only_the_runner_has_a_gpu(chip):
         lambda x: torch.ones(2).to(x),
         lambda x: torch.ones(2).to(0, torch.int8),
         lambda x: torch.ones(2).cuda(),
+        lambda x: torch.ones(2).type(x.type()),
+        lambda x: torch.asarray(torch.ones(2), device="cuda"),
+        lambda x: saved_and_loaded(x),
+        lambda x: saved_and_loaded(x.cpu(), map_location="cuda"),
         lambda x: torch.empty(2, device=x.device),
         lambda x: torch.randn(2, device="cuda", generator=torch.Generator("cuda")),
         lambda x: torch.nn.Linear(2, 2).cuda()(x),

@@ -30,7 +30,7 @@ _ANSWERS_ON_GPU: dict[Any, object] = {
     Tensor.record_stream: None,
 }
 _MOVES = {Tensor.cuda: Place.GPU, Tensor.cpu: Place.HOST, Tensor.pin_memory: Place.PINNED}
-_CONVERSIONS = (Tensor.to, Tensor.type_as, torch.as_tensor)
+_CONVERSIONS = (Tensor.to, Tensor.type, Tensor.type_as, torch.as_tensor, torch.asarray)
 # The names of the functions that take tensors on both sides.
 _MIXING = {
     *("copy_", "__getitem__", "__setitem__", "index_put", "index_put_", "new_tensor", "__set__"),
@@ -119,6 +119,9 @@ def _for_the_cpu(
             destination = place_of(args[1])
         elif destination := _place_named(args[1]):
             args[1] = "cpu"
+    if func is Tensor.type and len(args) > 1 and "torch.cuda." in str(args[1]):
+        name = args[1] if isinstance(args[1], str) else f"torch.{args[1].__name__}"
+        destination, args[1] = Place.GPU, name.replace("cuda.", "")
     device = kwargs.get("device")
     if device is None and func in torch.utils._device._device_constructors():
         device = torch.utils._device.CURRENT_DEVICE

@@ -60,14 +60,17 @@ class Operations(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        is_traced = torch._C._len_torch_dispatch_stack()  # as by fake tensors
+        if is_traced or not isinstance(func, OpOverload) or not current.is_visible():
+            return func(*args, **kwargs)
         if any(it.__torch_dispatch__ is not Tensor.__torch_dispatch__ for it in types):
             return NotImplemented  # the subclass goes first, and its own operations come back here
-        if not isinstance(func, OpOverload) or not current.is_visible():
-            return func(*args, **kwargs)
         if programs_own(func, args, kwargs):
-            inputs = tensors_in(*args, *kwargs.values())
-            on_gpu = any(place_of(it) is Place.GPU for it in inputs)
-            key = "CUDA" if on_gpu else "Meta" if any(it.is_meta for it in inputs) else "CPU"
+            values = [*args, *kwargs.values()]
+            kinds = {it.type for it in values if isinstance(it, torch.device)}
+            for it in tensors_in(*values):
+                kinds.add("cuda" if place_of(it) is Place.GPU else "meta" if it.is_meta else "cpu")
+            key = "CUDA" if "cuda" in kinds else "Meta" if "meta" in kinds else "CPU"
             with self:
                 return func.redispatch(DispatchKeySet(getattr(DispatchKey, key)), *args, **kwargs)
         if torch.Tag.inplace_view in func.tags:
@@ -104,8 +107,8 @@ def run(
     def note(outputs: Sequence[Tensor]) -> None:
         shape_only = name.endswith("_like") or name.startswith("torch.new_")
         read = [] if shape_only else [it for it in inputs if not any(it is w for w in written)]
-        if size := sum(it.nbytes for it in outputs):
-            current.device().submit_operation(name, sum(it.nbytes for it in read), size)
+        if size := _bytes(outputs):
+            current.device().submit_operation(name, _bytes(read), size)
 
     def replay(kept: Sequence[Tensor]) -> None:
         with torch.inference_mode():  # the tensors may have been made in it
@@ -137,3 +140,7 @@ def run(
     elif launches:
         note(written or made)
     return result
+
+
+def _bytes(tensors: Sequence[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

@@ -50,6 +50,18 @@ def reachable(span: Span) -> bool:
     return not is_visible() or getattr(span.storage(), _ATTRIBUTE, Place.HOST) is not Place.HOST
 
 
+def saved_location(storage: torch.UntypedStorage) -> str | None:
+    """For `torch.save`, as `restored` is for `torch.load`."""
+    return "cuda:0" if getattr(storage, _ATTRIBUTE, None) is Place.GPU else None
+
+
+def restored(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+    if not (location.startswith("cuda") and is_visible()):
+        return None
+    setattr(storage, _ATTRIBUTE, Place.GPU)
+    return storage
+
+
 def tensors_in(*values: object) -> list[torch.Tensor]:
     items = (
         it for value in values for it in (value if isinstance(value, list | tuple) else [value])

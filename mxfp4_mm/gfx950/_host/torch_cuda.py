@@ -12,9 +12,10 @@ from unittest import mock
 
 import torch
 
-from . import current, queues
+from . import current, placement, queues
 from .torch_device import PROPERTIES
 
+_ACTIVITIES = {torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA}
 _HIP_VERSION = "7.1.25424"  # the runner's, and that of the headers in Triton 3.6
 
 
@@ -217,6 +218,8 @@ _REPLACEMENTS = {
     **dict.fromkeys(_NO_EFFECT, _answer(None)),
     **dict.fromkeys(_MEMORY_IN_USE, _answer(0)),
     "is_available": _answer(True),
+    "is_initialized": _answer(True),
+    "initial_seed": torch.initial_seed,
     "is_bf16_supported": _answer(True),
     "device_count": _answer(1),
     "current_device": _answer(0),
@@ -268,6 +271,7 @@ _NATIVE = {
     "_cuda_clearCublasWorkspaces": _answer(None),
     "_cuda_tunableop_enable": _answer(None),
     "_set_blas_preferred_backend": _answer(None),
+    "_set_sdp_use_math": _answer(None),  # it stands in for the kernels that only GPUs have
     "__getattr__": _missing_native,
 }
 # Those of torch.cuda.memory, which has its own reference to `_lazy_init`.
@@ -276,7 +280,14 @@ _MEMORY = {name: it for name, it in _REPLACEMENTS.items() if hasattr(torch.cuda.
 
 @current.process_wide
 def available() -> Iterator[None]:
+    locations = [
+        (0, placement.saved_location, placement.restored),
+        *torch.serialization._package_registry,
+    ]
     with (
+        mock.patch.object(torch.serialization, "_package_registry", locations),
+        # The profiler then records the host alone, and does not fall back on CUDA's events.
+        mock.patch.object(torch.autograd.profiler, "_supported_activities", _answer(_ACTIVITIES)),
         mock.patch.multiple(torch.cuda, **_REPLACEMENTS),
         mock.patch.multiple(torch.accelerator, **_ACCELERATOR),
         mock.patch.multiple(torch.cuda.graphs, CUDAGraph=CUDAGraph, graph=_graph),

@@ -31,6 +31,7 @@ PROPERTIES = SimpleNamespace(
     shared_memory_per_multiprocessor=LDS_BYTES,
     shared_memory_per_block_optin=LDS_BYTES,
     regs_per_multiprocessor=VECTOR_REGISTERS * LANES * SIMDS_PER_CU,
+    clock_rate=2_400_000,  # in kHz
     L2_cache_size=4 << 20,
     total_memory=288 << 30,
 )

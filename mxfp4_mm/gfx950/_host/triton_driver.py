@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import struct
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import msgpack
 import torch
 import triton
 import triton.testing
@@ -30,6 +32,7 @@ from . import caches, current, placement, printing, queues
 from .hip.kernels import kernel_of, triton_function
 from .launch import launch
 from .pointers import search
+from .torch_device import PROPERTIES
 
 _FLOATS = {"fp16": "<e", "fp32": "<f", "f32": "<f", "fp64": "<d"}
 
@@ -145,16 +148,23 @@ def _benchmark(
 class _Utils:
     def get_device_properties(self, device: int) -> dict[str, Any]:
         return {
-            "arch": "gfx950",
-            "multiprocessor_count": _hardware.COMPUTE_UNITS,
-            "max_shared_mem": _hardware.LDS_BYTES,
-            "max_num_regs": _hardware.VECTOR_REGISTERS * _hardware.LANES * _hardware.SIMDS_PER_CU,
-            "warpSize": _hardware.LANES,
+            "arch": PROPERTIES.gcnArchName,
+            "multiprocessor_count": PROPERTIES.multi_processor_count,
+            "max_shared_mem": PROPERTIES.shared_memory_per_block,
+            "max_num_regs": PROPERTIES.regs_per_multiprocessor,
+            "max_threads_per_sm": PROPERTIES.max_threads_per_multi_processor,
+            "sm_clock_rate": PROPERTIES.clock_rate,
+            "warpSize": PROPERTIES.warp_size,
         }
 
     def load_binary(self, name: str, binary: bytes, lds: int, device: int) -> tuple[Any, ...]:
+        def fact(key: bytes) -> int:
+            """From the binary's metadata, without the cost of reading its code."""
+            return msgpack.Unpacker(io.BytesIO(binary.partition(key)[2])).unpack()
+
+        registers, spills = fact(b".vgpr_count"), fact(b".private_segment_fixed_size") // 4
         # No module handle: Triton would ask whichever driver is active later to unload it.
-        return None, triton_function(binary, name), 0, 0, _hardware.MAX_THREADS
+        return None, triton_function(binary, name), registers, spills, _hardware.MAX_THREADS
 
 
 class _Driver(DriverBase):

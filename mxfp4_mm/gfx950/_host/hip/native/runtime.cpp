@@ -5,7 +5,7 @@
 #include <hip/hip_version.h>
 #include <hip/hiprtc.h>
 
-constexpr int CLOCK_KHZ = 2'400'000, DIES = 8;
+constexpr int DIES = 8;
 
 struct KernelFacts { int threads, lds, scratch, registers; };
 
@@ -105,7 +105,7 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* out, int index) {
   chip.major = MAJOR, chip.minor = MINOR;
   chip.multiProcessorCount = MULTI_PROCESSOR_COUNT;
   chip.warpSize = WARP_SIZE;
-  chip.clockRate = CLOCK_KHZ;
+  chip.clockRate = CLOCK_RATE;
   chip.totalGlobalMem = TOTAL_MEMORY;
   chip.l2CacheSize = L2_CACHE_SIZE;
   chip.regsPerBlock = chip.regsPerMultiprocessor = REGS_PER_MULTIPROCESSOR;
