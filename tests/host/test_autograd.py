@@ -123,3 +123,14 @@ def test_a_backward_pass_counts_in_an_estimate():
 
 def test_a_compiled_module_is_still_a_module():
     assert len(list(torch.compile(torch.nn.Linear(2, 2)).parameters())) == 2
+
+
+@pytest.mark.slow
+def test_torchs_check_of_an_operator_passes():
+    @torch.library.custom_op("autograd_test::same", mutates_args=(), device_types="cuda")
+    def same(x: torch.Tensor) -> torch.Tensor:
+        return x + torch.zeros(x.shape, device="cuda")
+
+    same.register_fake(torch.empty_like)
+    same.register_autograd(lambda _, gradient: gradient)
+    assert {*torch.library.opcheck(same, (leaf(4),)).values()} == {"SUCCESS"}

@@ -46,7 +46,8 @@ class _CudaTensors(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if torch.compiler.is_compiling() or (block := current.block()) is None:
             return func(*args, **kwargs)
-        if not types and (operator := operations.programs_own(func, args, kwargs)):
+        is_watched = types or torch._C._len_torch_dispatch_stack() > block.visible  # as by opcheck
+        if not is_watched and (operator := operations.programs_own(func, args, kwargs)):
             with self:  # torch would run the operator's Python code with this mode switched off
                 return torch._C._dispatch_call_boxed(operator._handle, *args, **kwargs)
         if block.visible and (answer := _answer(func, args, kwargs)) is not NotImplemented:

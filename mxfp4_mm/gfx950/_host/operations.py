@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -52,6 +52,10 @@ def programs_own(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> OpOv
 class Operations(TorchDispatchMode):
     supports_higher_order_operators = True
 
+    def __init__(self, named_cuda: Callable[[], AbstractContextManager[object]]) -> None:
+        super().__init__()
+        self._named_cuda = named_cuda
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled here, and Dynamo is slow to import
@@ -71,7 +75,7 @@ class Operations(TorchDispatchMode):
             for it in tensors_in(*values):
                 kinds.add("cuda" if place_of(it) is Place.GPU else "meta" if it.is_meta else "cpu")
             key = "CUDA" if "cuda" in kinds else "Meta" if "meta" in kinds else "CPU"
-            with self:
+            with self, self._named_cuda():
                 return func.redispatch(DispatchKeySet(getattr(DispatchKey, key)), *args, **kwargs)
         if torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)

@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorConverter
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from . import autocast, current, torch_cuda
@@ -45,7 +46,8 @@ def visible_gpu(*, on_eager: Callable[[], object] = lambda: None) -> Iterator[No
 @contextmanager
 def _dispatching() -> Iterator[None]:
     is_on = any(isinstance(mode, Operations) for mode in _get_current_dispatch_mode_stack())
-    with nullcontext() if is_on else Operations(), torch._C._IncludeDispatchKeyGuard(autocast.KEY):
+    mode = nullcontext() if is_on else Operations(named_cuda)
+    with mode, torch._C._IncludeDispatchKeyGuard(autocast.KEY):
         yield
 
 
@@ -70,10 +72,19 @@ def threads_inherit() -> Iterator[None]:
 
 @current.process_wide
 def _nothing_compiled() -> Iterator[None]:
+    # A fake tensor that is really on "cuda" would abort the process in its backward pass.
+    fake_of = FakeTensorConverter.from_real_tensor
     with (
+        mock.patch.object(FakeTensorConverter, "from_real_tensor", _as_cpu_tensors()(fake_of)),
         mock.patch.object(torch, "compile", _uncompiled),
         mock.patch.multiple(torch.jit, script=_unscripted, trace=_unscripted),
     ):
+        yield
+
+
+@contextmanager
+def _as_cpu_tensors() -> Iterator[None]:
+    with torch._C.DisableTorchFunction():
         yield
 
 
