@@ -188,7 +188,11 @@ class DecodedWeight(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func.is_view and isinstance(args[0], cls):
-            return args[0]._view(func, args[1:], kwargs)
+            # In inference mode, `reshape`, `to` and others that may copy arrive undecomposed.
+            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+            with torch.inference_mode(args[0].is_inference()):  # a view is of its base's kind
+                return args[0]._view(func, args[1:], kwargs)
         parameters = func._schema.arguments
         given = dict(zip((p.name for p in parameters), args, strict=False)) | kwargs
         outputs = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]

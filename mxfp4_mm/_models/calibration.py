@@ -87,7 +87,7 @@ def _batches(model: nn.Module, calibration: Any) -> list[Batch]:
 
 @contextlib.contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout, no gradients, and no cache of keys and values, which a replay would add to."""
+    """No dropout, no gradients, and no cache of keys and values, which would take memory."""
     with contextlib.ExitStack() as undo, torch.inference_mode(False), torch.no_grad():
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)

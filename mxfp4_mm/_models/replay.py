@@ -6,12 +6,13 @@ one block's input, and any other wiring costs memory, but is still replayed righ
 """
 
 import contextlib
+import copy
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakTensorKeyDictionary
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -58,6 +59,7 @@ def record(model: nn.Module, layers: Collection[nn.Module], run: Callable[[], ob
     replay, depth = Replay(), 0
     known = WeakTensorKeyDictionary()  # by tensor: its version, and what stands for it
     results = WeakTensorKeyDictionary()
+    caches: dict[int, tuple[Any, Any]] = {}
 
     def kept(tensor: Tensor) -> Any:
         for table in (results, known):
@@ -66,10 +68,17 @@ def record(model: nn.Module, layers: Collection[nn.Module], run: Callable[[], ob
         known[tensor] = _version(tensor), tensor.clone()
         return known[tensor][1]
 
+    def kept_leaf(leaf: Any) -> Any:
+        if hasattr(leaf, "get_seq_length"):  # a cache of keys and values: the replay fills its own
+            if id(leaf) not in caches:
+                caches[id(leaf)] = leaf, copy.deepcopy(leaf)
+            return caches[id(leaf)][1]
+        return kept(leaf) if isinstance(leaf, Tensor) else leaf
+
     def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
         nonlocal depth
         if not depth:
-            replay.calls.append(_Call(module, tree_map_only(Tensor, kept, (args, kwargs))))
+            replay.calls.append(_Call(module, tree_map(kept_leaf, (args, kwargs))))
         if module in layers:
             replay.last_use[module] = len(replay.calls) - 1
         depth += 1

@@ -255,6 +255,24 @@ def test_a_write_that_mxfp4_holds_exactly_takes_effect(write):
     assert torch.equal(layer(torch.eye(100)), plain.weight.T.float())
 
 
+@pytest.mark.parametrize("made_in", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("read_in", [torch.enable_grad, torch.inference_mode])
+def test_views_and_copies_of_the_weight_have_its_values_in_any_mode(made_in, read_in):
+    with made_in():
+        weight = MXFP4Linear.from_linear(nn.Linear(100, 10)).weight
+    values = weight.clone()
+    for read in (
+        lambda w: w.T.contiguous(),
+        lambda w: w.t().reshape(-1),
+        lambda w: w.data[2:, 3::2].flatten(),
+        lambda w: w.chunk(2)[1].to("cpu", torch.float64),
+        lambda w: w[None].expand(2, -1, -1).unbind()[1],
+        lambda w: nn.functional.linear(torch.ones(100), w),
+    ):
+        with read_in():
+            assert torch.equal(read(weight), read(values))
+
+
 def test_the_weight_of_a_rotated_layer_is_what_a_plain_layer_would_need():
     layer, x = rotated(MXFP4Linear.from_linear(nn.Linear(96, 10, False))), torch.randn(5, 96)
     before = layer(x)

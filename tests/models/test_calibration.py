@@ -9,6 +9,7 @@ from torch import nn
 
 from mxfp4_mm import MXFP4Linear, convert, load_pretrained
 from mxfp4_mm._models import gptq, replay, statistics
+from tests.models import architectures
 from tests.models.support import logits, quantised, tiny
 
 TOKENS = torch.randint(96, (4, 2, 32), generator=torch.Generator().manual_seed(0))
@@ -57,6 +58,13 @@ def test_a_calibrated_model_is_closer_to_the_plain_one_and_comes_back(kind, acti
     assert (got - expected).norm() < (worse - expected).norm()
     model.save_pretrained(tmp_path)
     assert torch.equal(logits(load_pretrained(tmp_path)), logits(model))
+
+
+def test_a_model_that_always_keeps_a_cache_is_calibrated_too(capsys):
+    convert(architectures.build("xlm"), calibration=TOKENS[0])
+    said = capsys.readouterr().err
+    assert "Converted 12 layers" in said
+    assert "Plainly rounded" not in said
 
 
 def test_padding_counts_for_nothing():
