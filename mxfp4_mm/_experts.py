@@ -169,7 +169,7 @@ class MXFP4Experts(PackedLayer):
         return (outputs.unflatten(0, top_k_index.shape) * factors[..., None]).sum(1).to(x.dtype)
 
     def extra_repr(self) -> str:
-        n, k = self._sizes["down_proj"]
+        n, k, *_ = self._sizes["down_proj"]
         sizes = f"num_experts={self.num_experts}, hidden_size={n}, intermediate_size={k}"
         name = next((name for name, gate in _gates.NAMED.items() if gate == self.gate), None)
         gate = f", gate={name or self.gate!r}" if isinstance(self.gate, _ops.Gate) else ""

@@ -54,10 +54,10 @@ class Stacked(NamedTuple):
         tensors = self.b_shuffle[index], self.b_scale_sh[index]
         return Packed(self.b_shuffle.shape[1], self.k, *tensors, self.rotation)
 
-    def to_quantized(self, device: torch.device | str | None = None) -> Quantized:
+    def to_quantized(self) -> Quantized:
         count, blocks = len(self.b_shuffle), -(-self.k // BLOCK)
         codes, scales = (
-            self.b_shuffle.new_empty((count, self.n, width), device=device)
+            self.b_shuffle.new_empty((count, self.n, width))
             for width in (blocks * BLOCK // 2, blocks)
         )
         for index in range(count):

@@ -18,7 +18,7 @@ __all__ = ["MXFP4Config", "convert", "export", "load_pretrained"]
 def load_pretrained(
     folder_or_name: str | os.PathLike[str], *, verbose: bool = True, **options: Any
 ) -> nn.Module:
-    """Open a checkpoint of Quark, compressed-tensors or this package as a transformers model.
+    """Open a checkpoint of OpenAI, Quark, compressed-tensors or ours as a transformers model.
 
     The options are those of transformers' `from_pretrained`. Nothing is quantised again.
     `verbose` prints a summary.

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers.core_model_loading import WeightRenaming
 from transformers.integrations.accelerate import get_device
 
+from mxfp4_mm._layer import key_of
 from mxfp4_mm._models import layers, rotation, unused
 from mxfp4_mm._models.checkpoint import LayerOptions, Tensors, unsupported
 from mxfp4_mm._models.scaling import ScaledActivation
@@ -33,6 +34,7 @@ class Assembly:
         self.model, self.tensors = model, tensors
         self.stand_ins: dict[str, Any] = {}  # by name; each has `fill(device)` until it is filled
         self.rotations: dict[str, Rotation] = {}  # by the name of the layer
+        self.experts_rotations: dict[tuple[str, str], Rotation] = {}  # and of its weight
         self.scaled_activations: dict[str, ScaledActivation] = {}
         self._kept_in_float32 = list(model._get_dtype_plan(model.dtype))
         self._shapes: dict[str, torch.Size] = {}
@@ -98,6 +100,12 @@ class Assembly:
             share = getattr(layer, "_share", None) or Share.of(layer.weight)
             share.require_whole_blocks(name, layer.in_features, len(turn.matrix))
             rotation.attach(layer, turn)
+        for (name, weight), wanted in self.experts_rotations.items():
+            if layer := present.get(name):
+                if share := getattr(layer, "_shares", {}).get(weight):
+                    share.require_whole_blocks(name, 0, len(wanted.matrix))
+                turn = _placed(wanted, device(name), placed)
+                setattr(layer, key_of(weight, "input_rotation"), turn)
         for name in filter(present.__contains__, self.scaled_activations):
             if (getattr(self.model, "_tp_size", None) or 1) > 1:
                 raise unsupported(f"scales for the output of {name}, under tensor parallelism")

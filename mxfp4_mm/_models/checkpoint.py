@@ -2,19 +2,22 @@
 
 import abc
 import dataclasses
+import itertools
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from mxfp4_mm._formats import Activations
+from mxfp4_mm._formats import BLOCK, Activations
 from mxfp4_mm._models.splitting import Share
 from mxfp4_mm._rotation import Rotation
 
 Settings = Mapping[str, Any]  # a part of config.json
+
+BYTES, SCALES, FLOATS = ("U8",), ("U8", "F8_E8M0"), ("BF16", "F16", "F32", "F64")
 
 _SCALES_NAMES = ("weight_scale", "weight_quantizer.scale")
 _CACHE_SCALES = re.compile(r"\.([kv]_proj\.output(_|_quantizer\.)|(k|v|kv)_)(scale|zero_point)$")
@@ -88,6 +91,12 @@ class Tensors:
         self.claimed.add(name)
         return name
 
+    def claim_packed(self, layer_name: str, codes_name: str, n: int, k: int) -> tuple[str, str]:
+        """Claim the codes and scales of a linear layer's weight [n, k]."""
+        blocks, scales = -(-k // BLOCK), self.scales_of(layer_name) or f"{layer_name}.weight_scale"
+        codes = self.claim(f"{layer_name}.{codes_name}", [n, blocks * BLOCK // 2], BYTES)
+        return codes, self.claim(scales, [n, blocks], SCALES)
+
     def drop_cache_scales(self) -> None:
         """Leave out the scales of an FP8 cache of keys and values, as ours is not rounded."""
         self.claimed.update(filter(_CACHE_SCALES.search, self.dtypes))
@@ -98,6 +107,13 @@ class Tensors:
             raise lacking(name)
         with torch.device("cpu"), safe_open(self._files[name], "pt") as opened:
             return opened.get_tensor(name) if share is None else share.take(opened.get_slice(name))
+
+    def views(self, names: Sequence[str]) -> Iterator[Tensor]:
+        """`view` of each claimed tensor. A file of many is slow to open, so they share that."""
+        for file, own in itertools.groupby(names, self._files.__getitem__):
+            with torch.device("cpu"), safe_open(file, "pt") as opened:
+                views = [opened.get_tensor(name) for name in own]
+            yield from views
 
     def read(
         self, name: str, share: Share | None = None, device: torch.device | str = "cpu"
@@ -127,6 +143,7 @@ class Reader(abc.ABC):
     """One producer's `quantization_config`. Making one refuses what we cannot honour."""
 
     codes_name = "weight"  # of layer X's codes, after "X."
+    stacked_names = "", "_scale"  # of stacked experts' codes and scales, after the weight's name
     has_fp8_cache = False
 
     def prepare(self, layers: Sequence[Layer], tensors: Tensors) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from mxfp4_mm import _formats
+from mxfp4_mm._experts import is_plain_experts
 from mxfp4_mm._formats import Activations
 from mxfp4_mm._models import layers, optional, packing, summary
 from mxfp4_mm._models.calibration import Batch, calibrate
@@ -27,7 +28,7 @@ def convert(
     calibration: Iterable[Batch] | Batch | None = None,
     verbose: bool = True,
 ) -> Model:
-    """Swap the model's linear layers for `MXFP4Linear`, in place, and return it.
+    """Swap the model's linear layers and experts for MXFP4 ones, in place, and return it.
 
     The head, routers and layers with tied weights are left alone unless `include` names them, and
     so are adapters and whatever `skip` names. Both take names of layers or of their parents, with
@@ -40,6 +41,8 @@ def convert(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
     _formats.require_options(activations, exact)
+    if is_plain_experts(model):
+        raise TypeError("model is one layer's experts; use MXFP4Experts.from_module for that")
     if layers.is_linear(model):
         raise TypeError("model is a single layer; use MXFP4Linear.from_linear for that")
     if owners := list(layers.transformers_models(model)):
@@ -56,7 +59,7 @@ def convert(
     calibrated: dict[str, nn.Module] = {}
     plainly_rounded: dict[str, str] = {}
     if calibration is not None:
-        first_names = [names[0] for names in chosen]
+        first_names = [x[0] for x in chosen if layers.is_linear(model.get_submodule(x[0]))]
         calibrated, plainly_rounded = calibrate(
             model, first_names, calibration, activations, exact, verbose
         )

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.modeling_utils import PreTrainedModel
 
+from mxfp4_mm._experts import MXFP4Experts
 from mxfp4_mm._formats import BLOCK
 from mxfp4_mm._linear import MXFP4Linear
 from mxfp4_mm._models import layers, naming, quantizer, saved, saving
@@ -72,6 +73,8 @@ def _require_expressible(model: Any) -> None:
         raise TypeError(f"model is a {type(model).__name__}; it must be a transformers model")
     if not layers.named(model, layers.QUANTISED):
         raise ValueError("the model has no MXFP4 layer; convert it first")
+    for name in layers.named(model, MXFP4Experts):
+        raise _inexpressible(f"the stacked experts {name}")
     for name in layers.named(model, ScaledActivation):
         raise _inexpressible(f"the scales of {name}")
     for name, layer in layers.named(model, MXFP4Linear).items():

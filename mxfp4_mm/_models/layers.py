@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from mxfp4_mm._experts import MXFP4Experts, is_plain_experts
 from mxfp4_mm._linear import MXFP4Linear, is_conv1d
 from mxfp4_mm._models import optional
 
-QUANTISED: tuple[type[nn.Module], ...] = (MXFP4Linear,)
+QUANTISED: tuple[type[nn.Module], ...] = (MXFP4Linear, MXFP4Experts)
 
 
 def named(model: nn.Module, kind: Any) -> dict[str, Any]:
@@ -21,6 +22,11 @@ def named(model: nn.Module, kind: Any) -> dict[str, Any]:
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
     """Every plain `nn.Linear` and `Conv1D`, under each name that it has."""
     return {name: module for name, module in named(model, nn.Module).items() if is_linear(module)}
+
+
+def experts(model: nn.Module) -> dict[str, nn.Module]:
+    """Every plain module that uses transformers' interface for experts."""
+    return {name: x for name, x in named(model, nn.Module).items() if is_plain_experts(x)}
 
 
 def names_of_each(found: dict[str, nn.Module]) -> list[list[str]]:
@@ -41,6 +47,8 @@ def has_own_forward(layer: nn.Module) -> bool:
     if "forward" in vars(layer) and not hasattr(layer, "_hf_hook"):  # `replace` keeps that hook
         return True
     owner = next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
+    if is_plain_experts(layer):  # the interface wraps the class's forward
+        return not hasattr(owner.forward, "__wrapped__")
     # Falcon's class only spells the same product in another way.
     return owner is not nn.Linear and owner.__name__ not in ("Conv1D", "FalconLinear")
 

@@ -5,7 +5,7 @@ becomes `model.language_model.layers`. It also splits and joins some, and stacks
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -22,12 +22,11 @@ _WEIGHT_NAMES = ("weight", "weight_packed", "b_shuffle", "scales")
 _QUANTISED_EXPERTS = re.compile(r"(^|\.)experts\.(\d+\..*|\w+)_(scale|scales|blocks)$")
 
 
-def stored_layers(model: Any, tensors: Tensors) -> list[Layer]:
-    """All the model's modules. Raises if quantised tensors would be reshaped on their way in."""
-    stacked = any("experts" in name and p.ndim == 3 for name, p in model.named_parameters())
-    if stacked and (name := next(filter(_QUANTISED_EXPERTS.search, tensors.dtypes), None)):
-        raise unsupported(f"quantised weights for stacked experts ({name})")
+Rename = Callable[[str], tuple[str, WeightConverter | None]]
 
+
+def renamer(model: Any) -> Rename:
+    """The function from a stored key to the model's, and to the step that reshapes it, if any."""
     steps = get_model_conversion_mapping(model)
     renamings = [step for step in steps if isinstance(step, WeightRenaming)]
     converters = [step for step in steps if isinstance(step, WeightConverter)]
@@ -37,24 +36,43 @@ def stored_layers(model: Any, tensors: Tensors) -> list[Layer]:
         model.base_model_prefix,
         {f"{name}.weight": True for name in modules} | model.state_dict(),
     )
+
+    def rename(key: str) -> tuple[str, WeightConverter | None]:
+        renamed, pattern = rename_source_key(key, renamings, converters, *known)
+        if renamed not in known[1]:  # transformers then tries the name as it stands
+            renamed, pattern = rename_source_key(key, [], [], *known)
+        return renamed, next((c for c in converters if pattern in c.source_patterns), None)
+
+    return rename
+
+
+def stored_layers(model: Any, tensors: Tensors, of_experts: Iterable[str] = ()) -> list[Layer]:
+    """All the model's modules. Raises if quantised tensors would be reshaped on their way in.
+
+    `of_experts` has the stored names of the modules of experts that we put together ourselves.
+    """
+    prefixes = tuple(f"{name}." for name in of_experts)
+    keys = [key for key in tensors.dtypes if not key.startswith(prefixes)]
+    stacked = any("experts" in name and p.ndim == 3 for name, p in model.named_parameters())
+    if stacked and (name := next(filter(_QUANTISED_EXPERTS.search, keys), None)):
+        raise unsupported(f"quantised stacked experts outside transformers' interface ({name})")
+
+    rename, modules = renamer(model), dict(model.named_modules(remove_duplicate=False))
     stored_names: dict[str, str] = {}
     reshaped: set[str] = set()
-    for key in tensors.dtypes:
+    for key in keys:
         stored_name, _, last = key.rpartition(".")
         if last not in _WEIGHT_NAMES:
             continue
-        weight = f"{stored_name}.weight"
-        renamed, pattern = rename_source_key(weight, renamings, converters, *known)
-        if renamed not in known[1]:  # transformers then tries the name as it stands
-            renamed, pattern = rename_source_key(weight, [], [], *known)
-        if pattern and tensors.scales_of(stored_name):
+        renamed, converter = rename(f"{stored_name}.weight")
+        if converter and tensors.scales_of(stored_name):
             raise unsupported(
                 f"a quantised layer that transformers splits or joins ({stored_name})"
             )
-        parts = next((c.target_patterns for c in converters if pattern in c.source_patterns), [""])
+        parts = converter.target_patterns if converter else [""]
         targets = [renamed.replace(parts[0], part) for part in parts]
         stored_names |= dict.fromkeys(targets, stored_name)
-        reshaped.update(targets if pattern else ())
+        reshaped.update(targets if converter else ())
     return [
         Layer(name, stored_names.get(key := f"{name}.weight", name), module, key in reshaped)
         for name, module in modules.items()

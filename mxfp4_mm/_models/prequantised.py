@@ -8,9 +8,9 @@ from torch import Tensor
 
 from mxfp4_mm._formats import BLOCK
 from mxfp4_mm._linear import MXFP4Linear, linear_weight
-from mxfp4_mm._models import layers, selection
+from mxfp4_mm._models import layers, selection, stored_experts
 from mxfp4_mm._models.assembly import Assembly
-from mxfp4_mm._models.checkpoint import Layer, LayerOptions, Reader, Tensors, unsupported
+from mxfp4_mm._models.checkpoint import BYTES, Layer, LayerOptions, Reader, Tensors, unsupported
 from mxfp4_mm._models.naming import stored_layers
 from mxfp4_mm._models.scaling import ScaledActivation, is_activation
 from mxfp4_mm._models.splitting import Share
@@ -18,16 +18,22 @@ from mxfp4_mm._weight import Packed
 
 ReadCodes = Callable[[Share, torch.device], tuple[Tensor, Tensor]]  # with their scales
 
-_BYTES, _SCALES = ("U8",), ("U8", "F8_E8M0")
 _BARE_KEYS = ("b_shuffle", "b_scale_sh", "_extra_state", "input_rotation.matrix")
 
 
 def prepare(assembly: Assembly, reader: Reader | None) -> None:
     """Without a reader, the checkpoint must be a bare state dict of `MXFP4Linear` layers."""
-    found = stored_layers(assembly.model, assembly.tensors)
+    model, tensors = assembly.model, assembly.tensors
+    experts = stored_experts.find(model, tensors) if reader else []
+    ours = (each.layer.stored_name for each in experts if each.has_scales(tensors))
+    found = stored_layers(model, tensors, ours)
     if reader:
-        reader.prepare(found, assembly.tensors)
-        _add_rotations(assembly, reader, found)
+        described = [*found, *(layer for each in experts for layer in each.layers)]
+        reader.prepare(described, tensors)
+        assembly.rotations = reader.rotations(described, tensors)
+        for each in experts:
+            stored_experts.add(assembly, reader, each)
+        _check_rotations(assembly)
         _add_layers(assembly, reader, found)
     else:
         _add_bare_layers(assembly, found)
@@ -36,11 +42,7 @@ def prepare(assembly: Assembly, reader: Reader | None) -> None:
 
 def packed_reader(tensors: Tensors, prefix: str, codes_name: str, n: int, k: int) -> ReadCodes:
     """Claim the codes and scales of a weight [n, k], and give the function that reads them."""
-    blocks = -(-k // BLOCK)
-    codes = tensors.claim(f"{prefix}.{codes_name}", [n, blocks * BLOCK // 2], _BYTES)
-    scales = tensors.claim(
-        tensors.scales_of(prefix) or f"{prefix}.weight_scale", [n, blocks], _SCALES
-    )
+    codes, scales = tensors.claim_packed(prefix, codes_name, n, k)
     return lambda share, device: (
         tensors.view(codes, share.packed(BLOCK // 2)).to(device),
         tensors.view(scales, share.packed(1)).to(device),
@@ -90,8 +92,7 @@ def _add_layers(assembly: Assembly, reader: Reader, found: Sequence[Layer]) -> N
         assembly.add_linear(names, options, functools.partial(_shuffled, read))
 
 
-def _add_rotations(assembly: Assembly, reader: Reader, found: Sequence[Layer]) -> None:
-    assembly.rotations = reader.rotations(found, assembly.tensors)
+def _check_rotations(assembly: Assembly) -> None:
     for name, turn in assembly.rotations.items():
         module = assembly.model.get_submodule(name)
         if not layers.is_linear(module):
@@ -117,7 +118,7 @@ def _add_bare_layers(assembly: Assembly, found: Sequence[Layer]) -> None:
             n, k = linear_weight(module).shape
             layer = MXFP4Linear(k, n, False, "meta")
             for key in _BARE_KEYS[:2]:
-                tensors.claim(f"{name}.{key}", layer.get_buffer(key).shape, _BYTES)
+                tensors.claim(f"{name}.{key}", layer.get_buffer(key).shape, BYTES)
             keys = [key for key in _BARE_KEYS if f"{name}.{key}" in tensors.dtypes]
             layer.load_state_dict({key: tensors.read(f"{name}.{key}") for key in keys}, assign=True)
             if hasattr(layer, "input_rotation"):

@@ -27,6 +27,7 @@ from mxfp4_mm._models.assembly import Assembly
 from mxfp4_mm._models.checkpoint import Reader, Settings, Tensors, unsupported
 from mxfp4_mm._models.compressed_tensors import CompressedTensorsReader
 from mxfp4_mm._models.config import MXFP4Config
+from mxfp4_mm._models.openai import OpenAIReader
 from mxfp4_mm._models.quark import QuarkReader
 
 _BYTES_PER_WEIGHT = 1 / 2 + 1 / BLOCK
@@ -126,7 +127,7 @@ def reader_for(settings: Settings | None) -> Reader | None:
     except (AttributeError, KeyError, TypeError, re.error) as error:
         raise ValueError(f"the checkpoint's quantization_config is malformed: {error!r}") from error
     if method == "mxfp4":
-        raise unsupported("stacked experts (quant_method 'mxfp4', as in gpt-oss)")
+        return OpenAIReader()
     raise unsupported(f"the quant_method {method!r}")
 
 

@@ -1,5 +1,7 @@
 """Our own saved format, which docs/models.md defines: writing it, and reading it back."""
 
+import copy
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 
 from mxfp4_mm import _formats
 from mxfp4_mm._formats import BLOCK
-from mxfp4_mm._linear import MXFP4Linear
+from mxfp4_mm._layer import PackedLayer
 from mxfp4_mm._models import layers
 from mxfp4_mm._models.checkpoint import Layer, LayerOptions, Reader, Settings, Tensors
 from mxfp4_mm._models.config import METHOD
@@ -21,12 +23,11 @@ _OLDEST_VERSION = 2  # version 1 is a bare state dict of shuffled tensors, with 
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in _formats.VALUE_DTYPES}
 _ROTATION = "input_rotation.matrix"
-_LAYER_KEYS = ("b_shuffle", "b_scale_sh", "weight", "weight_scale", "_extra_state", _ROTATION)
 
 
 def describe(model: Any) -> dict[str, Any]:
     """The `quantization_config` for the model's layers as they are now."""
-    quantised = layers.named(model, MXFP4Linear)
+    quantised = layers.named(model, layers.QUANTISED)
     return _settings(quantised, _stored_rotations(rotations_of(model)), model.dtype)
 
 
@@ -39,46 +40,55 @@ def stored_form(
     fails on their shape. Under another name it would go on with random weights.
     """
     state = dict(model.state_dict() if given is None else given)
-    quantised, rotations = layers.named(model, MXFP4Linear), rotations_of(model)
+    quantised, rotations = layers.named(model, layers.QUANTISED), rotations_of(model)
     for name, layer in quantised.items():
-        own = {key: state.pop(f"{name}.{key}") for key in _LAYER_KEYS if f"{name}.{key}" in state}
+        keys = [*layer._keys("b_shuffle", "b_scale_sh", _ROTATION), "_extra_state"]
+        keys += [weight + ending for weight in layer._weights for ending in ("", "_scale")]
+        own = {key: state.pop(f"{name}.{key}") for key in keys if f"{name}.{key}" in state}
         if given is not None:
+            for key in rotations_of(layer, name):
+                del rotations[key]
             layer = quantised[name] = _with_state(name, layer, own)
-            rotations.pop(name, None)
-            if hasattr(layer, "input_rotation"):
-                rotations[name] = layer.input_rotation
-        state[f"{name}.weight"], state[f"{name}.weight_scale"] = whole_tensors(layer)
-        if (bias := state.get(f"{name}.bias")) is not None:
-            state[f"{name}.bias"] = bias.clone()  # a layer may have two names, a stored tensor one
+            rotations |= rotations_of(layer, name)
+        for weight in layer._weights:
+            key = f"{name}.{weight}"
+            state[key], state[f"{key}_scale"] = whole_tensors(layer, weight)
+        for key in (f"{name}.{bias}" for bias in layer._keys("bias")):
+            if key in state:
+                state[key] = state[key].clone()  # a layer may have two names, a stored tensor one
     for name in rotations:
         if (matrix := state.pop(f"{name}.{_ROTATION}", None)) is not None and given is not None:
             rotations[name] = Rotation(matrix)
-    if stray := next((key for key in state if key.endswith(".b_shuffle")), None):
-        raise ValueError(f"state_dict has {stray}, but the model has no such MXFP4Linear")
+    if stray := next((key for key in state if key.endswith("b_shuffle")), None):
+        raise ValueError(f"state_dict has {stray}, but the model has no such MXFP4 layer")
     stored_rotations = _stored_rotations(rotations)
     state |= {key: matrix for key, (matrix, _, _) in stored_rotations.items()}
     return state, _settings(quantised, stored_rotations, model.dtype)
 
 
-def whole_tensors(layer: MXFP4Linear) -> tuple[Tensor, Tensor]:
-    """The layer's codes and scales on the CPU. If it is split, every rank must ask for them."""
-    codes, scales = (tensor.cpu() for tensor in layer.to_quantized())
-    if not hasattr(layer, "_share"):
+def whole_tensors(layer: Any, weight: str = "weight") -> tuple[Tensor, Tensor]:
+    """A weight's codes and scales on the CPU. If it is split, every rank must ask for them."""
+    codes, scales = (tensor.cpu() for tensor in layer._source(weight)().to_quantized())
+    own = getattr(layer, "_share", None) or getattr(layer, "_shares", {}).get(weight)
+    if not own:
         return codes, scales
     shares: list[Any] = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(shares, (layer._share, codes, scales))
-    n, blocks = layer.out_features, -(-layer.in_features // BLOCK)
-    codes, scales = codes.new_empty(n, blocks * BLOCK // 2), scales.new_empty(n, blocks)
+    torch.distributed.all_gather_object(shares, (own, codes, scales))
+    axes = zip(*(share.axes for share, _, _ in shares), strict=True)
+    *rows, k = (max(runs[-1].stop for runs in axis) for axis in axes)
+    blocks = -(-k // BLOCK)
+    codes, scales = codes.new_empty(*rows, blocks * BLOCK // 2), scales.new_empty(*rows, blocks)
     for share, its_codes, its_scales in shares:
         share.packed(BLOCK // 2).put(codes, its_codes)
         share.packed(1).put(scales, its_scales)
     return codes, scales
 
 
-def rotations_of(model: nn.Module) -> dict[str, Rotation]:
-    """By the name of the layer."""
-    found = layers.named(model, Rotation)
-    return {name.removesuffix(".input_rotation"): turn for name, turn in found.items()}
+def rotations_of(model: nn.Module, prefix: str = "") -> dict[str, Rotation]:
+    """By the name of the layer or, for experts, of the weight."""
+    modules = model.named_modules(prefix=prefix, remove_duplicate=False)
+    found = {name: module for name, module in modules if isinstance(module, Rotation)}
+    return {re.sub("[._]input_rotation$", "", name): turn for name, turn in found.items()}
 
 
 def has_our_layers(model: nn.Module) -> bool:
@@ -110,7 +120,7 @@ class SavedReader(Reader):
     def prepare(self, layers: Sequence[Layer], tensors: Tensors) -> None:
         """A listed layer may be stored and not in the model, as when one tower is opened."""
         stored = {key.rpartition(".")[0] for key in tensors.dtypes}
-        known = stored | {layer.stored_name for layer in layers}
+        known = stored | tensors.dtypes.keys() | {layer.stored_name for layer in layers}
         for name in (*self._options, *(name for *_, names in self._rotations for name in names)):
             if name not in known:
                 raise ValueError(f"the checkpoint's configuration lists {name}, which is no layer")
@@ -127,24 +137,19 @@ class SavedReader(Reader):
         }
 
 
-def _with_state(name: str, layer: MXFP4Linear, state: dict[str, Tensor]) -> MXFP4Linear:
-    """A layer that is like this one, but holds the state."""
-    n, k = layer.weight.shape
-    new = MXFP4Linear(
-        k, n, False, "meta", layer.weight.dtype, activations=layer.activations, exact=layer.exact
-    )
-    if "_extra_state" not in state and hasattr(layer, "input_rotation"):
-        state = {_ROTATION: layer.get_buffer(_ROTATION)} | state
+def _with_state(name: str, layer: PackedLayer, state: dict[str, Tensor]) -> PackedLayer:
+    """A layer that is like this one, but holds the state and nothing else."""
+    new, packed = copy.copy(layer), layer._keys("b_shuffle", "b_scale_sh")
+    new._parameters = dict.fromkeys([*layer._weights, *layer._keys("bias")])
+    new._buffers, new._modules = {key: layer.get_buffer(key).to("meta") for key in packed}, {}
+    new._renew_weight()
+    if "_extra_state" not in state:
+        state = {k: x for k, x in layer.named_buffers() if k in layer._keys(_ROTATION)} | state
     try:
         new.load_state_dict(state, assign=True)
     except (RuntimeError, TypeError, ValueError) as error:
-        raise ValueError(f"state_dict does not fit the MXFP4Linear {name}: {error}") from error
-    if hasattr(layer, "_share"):
-        new._share, new.in_features, new.out_features = (
-            layer._share,
-            layer.in_features,
-            layer.out_features,
-        )
+        kind = type(layer).__name__
+        raise ValueError(f"state_dict does not fit the {kind} {name}: {error}") from error
     return new
 
 
@@ -170,11 +175,11 @@ def _stored_rotations(rotations: dict[str, Rotation]) -> _StoredRotations:
 
 
 def _settings(
-    quantised: dict[str, MXFP4Linear], rotations: _StoredRotations, model_dtype: torch.dtype
+    quantised: dict[str, PackedLayer], rotations: _StoredRotations, model_dtype: torch.dtype
 ) -> dict[str, Any]:
     groups = defaultdict(list)
     for name, layer in quantised.items():
-        dtype = layer.weight.dtype
+        dtype = layer._weight_dtype()
         own_dtype = None if dtype == model_dtype else str(dtype).removeprefix("torch.")
         groups[layer.activations, layer.exact, own_dtype].append(name)
     return {

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from mxfp4_mm._experts import is_plain_experts
 from mxfp4_mm._models import layers, optional
 
 Patterns = str | Iterable[str] | None
@@ -28,7 +29,7 @@ class Selection(NamedTuple):
 
 def select(model: nn.Module, skip: Patterns, include: Patterns) -> Selection:
     """This reads no weight's values, so the model may be on the meta device."""
-    found = layers.linear_layers(model)
+    found = layers.linear_layers(model) | layers.experts(model)
     left = _reasons_to_leave(model, found, skip, include)
     chosen = [names for names in layers.names_of_each(found) if left.keys().isdisjoint(names)]
     return Selection(chosen, left | _other_weights(model))
@@ -99,7 +100,7 @@ def _reasons_to_leave(
             reasons[name] = f"{type(layer).__name__} has a forward of its own"
         elif layer._forward_hooks or layer._forward_pre_hooks:
             reasons[name] = "it has forward hooks, which a new layer would lose"
-        elif own := {key.partition(".")[0] for key in layer.state_dict()} - _REPLACED_STATE:
+        elif own := _lost_state(layer):
             reasons[name] = f"it holds {min(own)}, which a new layer would lose"
         elif name in included:
             continue
@@ -110,6 +111,12 @@ def _reasons_to_leave(
         elif name in tied:
             reasons[name] = f"its weight is tied to {tied[name]}"
     return reasons
+
+
+def _lost_state(layer: nn.Module) -> set[str]:
+    """Packed experts keep all else that their module has."""
+    names = {key.partition(".")[0] for key in layer.state_dict()}
+    return names - _REPLACED_STATE if layers.is_linear(layer) else set()
 
 
 def _adapters(model: nn.Module) -> set[nn.Module]:
@@ -166,8 +173,8 @@ def _other_weights(model: nn.Module) -> dict[str, str]:
     reasons = {}
     for name, module in model.named_modules():
         for own_name, parameter in module.named_parameters(name, recurse=False):
-            if "experts" in name and parameter.ndim == 3:
-                reasons[own_name] = "stacked experts, which are no linear layer"
+            if "experts" in name and parameter.ndim == 3 and not is_plain_experts(module):
+                reasons[own_name] = "stacked experts that do not use transformers' interface"
             elif isinstance(module, nn.MultiheadAttention) and parameter.ndim == 2:
                 reasons[own_name] = "a weight of nn.MultiheadAttention, which is no linear layer"
     return reasons

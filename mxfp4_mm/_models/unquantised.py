@@ -6,15 +6,14 @@ from typing import Any
 import torch
 
 from mxfp4_mm._linear import is_conv1d
+from mxfp4_mm._models import layers
 from mxfp4_mm._models.assembly import Assembly
-from mxfp4_mm._models.checkpoint import LayerOptions, Tensors
+from mxfp4_mm._models.checkpoint import FLOATS, LayerOptions, Tensors
 from mxfp4_mm._models.config import MXFP4Config
 from mxfp4_mm._models.naming import stored_layers
 from mxfp4_mm._models.selection import select
 from mxfp4_mm._models.splitting import Share
 from mxfp4_mm._weight import Packed
-
-_FLOATS = ("BF16", "F16", "F32", "F64")
 
 
 def prepare(assembly: Assembly, config: MXFP4Config) -> dict[str, str]:
@@ -26,6 +25,9 @@ def prepare(assembly: Assembly, config: MXFP4Config) -> dict[str, str]:
     options = LayerOptions(config.activations, config.exact)
     for names in chosen:
         layer = found[names[0]]
+        if not layers.is_linear(layer.module):
+            left[layer.name] = "experts, which only `convert` packs"
+            continue
         own = [f"{name}.weight" for name in names]
         tied = [key for pair in ties if not pair.isdisjoint(own) for key in sorted(pair - {*own})]
         sources = (found[key.rpartition(".")[0]].stored_name for key in (*own, *tied))
@@ -39,7 +41,7 @@ def prepare(assembly: Assembly, config: MXFP4Config) -> dict[str, str]:
         else:
             weight: Any = layer.module.weight
             is_claimed = key in tensors.claimed
-            tensors.claim(key, weight.shape, _FLOATS)
+            tensors.claim(key, weight.shape, FLOATS)
             if tied and not is_claimed and _is_needed_plain(tied, chosen):
                 tensors.claimed.remove(key)
             dtype = torch.float32 if assembly.keeps_float32(own[0]) else weight.dtype

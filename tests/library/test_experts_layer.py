@@ -76,6 +76,7 @@ def test_any_sizes_give_what_the_rounded_weights_do(kind, hidden, inner):
     rounded = mxfp4_mm.dequantize(*mxfp4_mm.quantize(functional.pad(weights[0], (0, -hidden % 32))))
     assert torch.equal(next(layer.parameters()), rounded[..., :hidden].float())
     assert_close(layer(*given), expected(layer, kind, *given))
+    assert f"hidden_size={hidden}, intermediate_size={inner}, bias=True" in repr(layer)
     assert layer(*(x[:0] for x in given)).shape == (0, hidden)
 
 

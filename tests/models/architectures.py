@@ -16,7 +16,9 @@ from torch.utils._pytree import tree_leaves
 from transformers.models.auto import modeling_auto
 
 import mxfp4_mm
+from mxfp4_mm._experts import plain_weights
 from mxfp4_mm._linear import is_conv1d
+from mxfp4_mm._models import layers
 from tests.models.support import quantised
 
 _SIZES = {
@@ -139,6 +141,13 @@ def check(plain):
         linear.weight.data = weight.T if is_conv1d(linear) else weight
         linear.register_forward_pre_hook(lambda _, x: x[0].bfloat16().to(x[0].dtype))
         linear.register_forward_hook(_round_product)
+    assert not layers.experts(model)
+    for name, experts in layers.experts(plain).items():
+        packed = model.get_submodule(name).to_quantized()
+        for weight, *own in zip(
+            plain_weights(experts).values(), packed[::2], packed[1::2], strict=True
+        ):
+            weight.copy_(mxfp4_mm.dequantize(*own)[..., : weight.shape[-1]])
     expected, got = output(plain), output(model)
     assert (got - expected).norm() <= 0.02 * expected.norm()
     if quantised(model):

@@ -41,7 +41,11 @@ def test_weights_alone_give_the_logits_of_a_model_with_rounded_weights(kind):
         ("gpt2", 8, "lm_head: the model's head"),
         ("t5", 22, "lm_head: the model's head"),
         ("bert", 13, "classifier: the model's head"),
-        ("mixtral", 8, "model.layers.*.mlp.experts.down_proj (2 times): stacked experts"),
+        (
+            "jetmoe",
+            2,
+            "model.layers.*.self_attention.experts.input_linear.weight (2 times): stacked",
+        ),
     ],
 )
 def test_it_says_what_it_left_and_why(kind, count, left, capsys):

@@ -35,7 +35,7 @@ MODELS = {
     "tied head": lambda: convert(tiny("llama"), include="lm_head", skip="down_proj"),
     "renamed": lambda: convert(tiny("llava"), skip="vision_tower"),
     "joined": lambda: convert(tiny("nomic"), skip="k_proj"),
-    "mixture": lambda: convert(tiny("mixtral")),
+    "mixture": lambda: convert(tiny("mixtral"), skip="experts"),
 }
 
 

@@ -262,7 +262,7 @@ REFUSED = [
     (QUARK, tensor(f"{DOWN}.input_rotation", lambda x: torch.zeros(32, 32)), "a row of zeros"),
     (QUARK, setting(GLOBAL, 3), "malformed"),
     (QUARK, setting("quant_method", "gptq"), "quant_method 'gptq'"),
-    (QUARK, setting("quant_method", "mxfp4"), "stacked experts"),
+    (QUARK, setting("quant_method", "mxfp4"), "no such experts"),
     (QUARK, tensor(f"{DOWN}.weight_scale", lambda x: None), f"lacks {DOWN}.weight_scale"),
     (QUARK, tensor(f"{DOWN}.weight", lambda x: None), f"lacks {DOWN}.weight"),
     (QUARK, tensor(f"{DOWN}.weight_scale", lambda x: x.float()), "weight_scale stored as F32"),
@@ -377,11 +377,7 @@ def test_a_file_that_was_cut_short_is_named(tmp_path):
         load_pretrained(tmp_path)
 
 
-def test_a_plain_checkpoint_and_quantised_experts_are_refused(tmp_path):
+def test_a_plain_checkpoint_is_refused(tmp_path):
     tiny("mixtral").save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"not quantised.*mxfp4_mm\.convert"):
-        load_pretrained(tmp_path)
-
-    as_quark_would_store("mixtral", tmp_path, lambda key: ".experts." in key or "_proj" in key)
-    with pytest.raises(ValueError, match="stacked experts"):
         load_pretrained(tmp_path)

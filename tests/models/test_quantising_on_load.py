@@ -17,7 +17,7 @@ from tests.models.support import logits, quantised, tiny
         ("t5", torch.float32, torch.float16, {}),  # keeps some layers in float32
         ("llava", torch.bfloat16, "auto", {}),  # renames
         ("nomic", torch.bfloat16, "auto", {"skip": "q_proj"}),  # splits
-        ("mixtral", torch.bfloat16, "auto", {}),  # stacks
+        ("mixtral", torch.bfloat16, "auto", {"skip": "experts"}),  # stacks
     ],
 )
 def test_it_gives_converts_logits_and_summary(kind, stored, loaded, options, tmp_path, capsys):
