@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -30,6 +30,31 @@ def cold_medians_us(
         for key, call in calls.items():
             times[key].append(cold_time_ns(call))
     return {key: round(statistics.median(own) / 1e3, 3) for key, own in times.items()}
+
+
+def graphed(call: Callable[[], object]) -> Callable[[], object]:
+    """The same work, replayed from a graph, as a server would run it."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
+def require_close(name: str, output: torch.Tensor, expected: torch.Tensor) -> None:
+    """By norm, as the peers may add partial sums in bfloat16."""
+    error = float((output.float() - expected.float()).norm() / expected.float().norm())
+    if not error < 0.02:
+        raise SystemExit(f"{name} is wrong: its relative error is {error:.3g}")
+
+
+def print_row(label: str, times: Mapping[str, float], ratio: float) -> None:
+    cells = (f"{name} {us:7.1f}" for name, us in times.items())
+    print(label.ljust(30), *cells, f"ratio {ratio:.3f}", sep="  ", flush=True)
+
+
+def print_ratios(title: str, ratios: Sequence[float]) -> None:
+    print(f"{title}: geomean {statistics.geometric_mean(ratios):.3f}, worst {max(ratios):.3f}")
 
 
 def host_median_us(call: Callable[[], object]) -> float:

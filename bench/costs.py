@@ -1,27 +1,34 @@
-"""Time every Hopper plan on many shapes, and fit the formula that chooses gemm's plan."""
+"""Time Hopper's plans on many shapes, and fit the formula that chooses among them."""
 
 import argparse
 import json
 import statistics
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from scipy.optimize import least_squares
+from torch import Tensor
 from tqdm import tqdm
 
 from bench._measure import describe_gpu
+from bench._weights import Weights, activations
+from bench.experts import Layer, routing
 from mxfp4_mm import _backends
 from mxfp4_mm._backends import tuner
-from mxfp4_mm._backends.call import Call
+from mxfp4_mm._backends.call import Call, Gate
+from mxfp4_mm._backends.gpu import Gpu
 from mxfp4_mm._backends.hopper import costs, plans
 from mxfp4_mm._backends.plan import Plan
+from mxfp4_mm._ops.experts import _OPERATION as EXPERTS
 
-Times = dict[Call, dict[Plan, float]]
+# For each call, its plans: the kind of constants, the work of each product, and microseconds.
+Times = list[list[tuple[str, list[costs.Work], float]]]
 
-# None of these is among the layers of `bench.speed --sweep`, which tests the formula.
+# None of these is among the layers of the other benchmarks, which test the formula.
 LAYERS = [
     *[(512, 2048), (576, 1536), (896, 4864), (1024, 4096), (1280, 8192), (1536, 8960)],
     *[(2048, 8192), (2304, 2304), (2560, 9728), (3584, 3584), (4096, 512), (4096, 4096)],
@@ -29,8 +36,13 @@ LAYERS = [
     *[(12288, 3072), (18944, 3584), (24576, 1536), (28672, 8192), (2048, 512), (8192, 512)],
 ]
 ROWS = [2, 12, 28, 40, 64, 80, 128, 160, 256, 320, 448, 640, 1024, 1280, 2500, 6000]
+MIXTURES = [
+    *(Layer(64, 6, 2048, 1408), Layer(64, 8, 2048, 1024), Layer(16, 2, 4096, 6400)),
+    *(Layer(128, 8, 4096, 1536), Layer(256, 10, 2048, 512), Layer(16, 1, 5120, 4096)),
+]
+TOKENS = [1, 2, 3, 6, 12, 24, 48, 100, 200, 400, 1000, 3000]
 UNITS = 132
-_WORTH_TIMING = 1.5  # times the lowest cost, by the present formula
+_WORTH_TIMING, _MOST_TIMED = 1.6, 40  # times the lowest cost, by the present formula; and plans
 _RUNS = 7
 
 
@@ -40,59 +52,82 @@ def calls_of(n: int, k: int) -> list[Call]:
     return forward + [Call(m, k, n, "bf16", transposed=True) for m in ROWS[1::2]]
 
 
-def best_exact(by_plan: dict[Plan, float]) -> float:
-    return min(value for plan, value in by_plan.items() if plan.kernel != "pipelined_fp8")
+def cases(gpu: Gpu) -> Iterator[tuple[Call, Callable[[Plan], Tensor]]]:
+    for n, k in LAYERS:
+        weights = Weights(n, k).packed
+        for call in calls_of(n, k):
+            a, b, scales = activations(call.m, call.k), *weights
+            yield call, partial(tuner.run, gpu, call, a=a, b=b, scales=scales)
+    for layer in MIXTURES:
+        up = Weights(layer.experts, 2 * layer.inner, layer.hidden).packed
+        down = Weights(layer.experts, layer.hidden, layer.inner).packed
+        for index, count in enumerate(TOKENS):
+            chosen, hidden = routing(layer, count, index % 2 == 1), activations(count, layer.hidden)
+            tensors = hidden, chosen, activations(*chosen.shape), *up, None, None, *down, None, None
+            call, shape = EXPERTS.describe(*tensors, "bf16", *Gate())
+            yield (
+                call,
+                partial(gpu.run, call, names=EXPERTS.names, tensors=(*tensors, None), shape=shape),
+            )
+
+
+def worth_timing(call: Call) -> list[Plan]:
+    """Of a layer's many plans, each first product with its best second, and the other way round."""
+    cost = plans.sensible(call, UNITS)
+    ranked = sorted(cost, key=cost.__getitem__)
+    lowest = next(cost[plan] for plan in ranked if plan.kernel != "pipelined_fp8")
+    worst_first = [plan for plan in reversed(ranked) if cost[plan] < _WORTH_TIMING * lowest]
+    kept = {*{it._replace(then=None): it for it in worst_first}.values()}
+    kept |= {*{it.then: it for it in worst_first}.values()}
+    return [plan for plan in ranked if plan in kept][:_MOST_TIMED]
+
+
+def works_of(plan: Plan, call: Call) -> list[costs.Work]:
+    works = [costs.work_of(plan, call, UNITS)]
+    if plan.then and call.mixture:
+        works.append(costs.work_of(plan.then, call.mixture.down._replace(m=call.m), UNITS))
+    return works
 
 
 def measure() -> Times:
-    times, gpu = {}, _backends.gpu_of(torch.device("cuda", 0))
+    times, gpu = [], _backends.gpu_of(torch.device("cuda", 0))
     assert gpu
-    for n, k in tqdm(LAYERS, describe_gpu()):
-        tallest, *weights = tuner.trial_inputs(Call(max(ROWS), n, k), gpu.runtime.device)
-        gradients = torch.randn(max(ROWS), n, dtype=torch.bfloat16, device="cuda")
-        for call in calls_of(n, k):
-            cost = {plan: costs.cost_of(plan, call, UNITS) for plan in plans.sensible(call, UNITS)}
-            timed = [plan for plan in cost if cost[plan] < _WORTH_TIMING * best_exact(cost)]
-            a = (gradients if call.transposed else tallest)[: call.m]
-            runs = [partial(tuner.run, gpu, call, plan, a, *weights) for plan in timed]
-            for run in runs:
-                run()
-            times[call] = dict(zip(timed, gpu.runtime.cold_times(runs, _RUNS), strict=True))
+    for call, run in tqdm(cases(gpu), describe_gpu()):
+        timed = worth_timing(call)
+        for plan in timed:
+            run(plan)
+        medians = gpu.runtime.cold_times([partial(run, plan) for plan in timed], _RUNS)
+        rows = zip(timed, medians, strict=True)
+        times.append([(costs.kind_of(it, call), works_of(it, call), us) for it, us in rows])
     return times
 
 
 def fit(times: Times) -> dict[str, costs.Costs]:
     """Least relative error, in which a plan counts for more the closer it came to winning."""
     rows = defaultdict(list)
-    for call, by_plan in times.items():
-        for plan, us in by_plan.items():
-            weight = min(best_exact(by_plan) / us, 1) ** 3
-            rows[plan.kernel].append((*costs.work_of(plan, call, UNITS), us, weight))
-    return {kernel: _fit_one(np.array(table)) for kernel, table in rows.items()}
+    for of_call in times:
+        exact = [us for kind, _, us in of_call if kind != "pipelined_fp8"]
+        for kind, works, us in of_call:
+            rows[kind].append((works, us, min(min(exact, default=us) / us, 1) ** 3))
+    return {kind: _fit_one(*map(np.array, zip(*own, strict=True))) for kind, own in rows.items()}
 
 
-def _fit_one(table: np.ndarray) -> costs.Costs:
-    *work, measured, weights = table.T
-
+def _fit_one(works: np.ndarray, measured: np.ndarray, weights: np.ndarray) -> costs.Costs:
     def errors(values: np.ndarray) -> np.ndarray:
-        return weights * np.log(costs.Costs(*values).of(costs.Work(*work)) / measured)
+        return weights * np.log(costs.Costs(*values).of(costs.Work(*works.T)).sum(0) / measured)
 
     start = [5.0] + [0.3] * (len(costs.Costs._fields) - 1)
     found = least_squares(errors, start, bounds=(0, np.inf), loss="soft_l1", f_scale=0.03)
     return costs.Costs(*(round(value, 3) for value in found.x.tolist()))
 
 
-def save(times: Times, path: Path) -> None:
-    rows = [[call, [*row.items()]] for call, row in times.items()]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(rows))
+def regrets(times: Times, fitted: dict[str, costs.Costs]) -> list[float]:
+    """For each call, the time of the plan that the formula picks over that of the fastest."""
 
+    def cost(row: tuple[str, list[costs.Work], float]) -> float:
+        return sum(fitted[row[0]].of(costs.Work(*work)) for work in row[1])
 
-def load(path: Path) -> Times:
-    return {
-        Call(*call): {Plan(*plan)._replace(options=tuple(plan[3])): us for plan, us in row}
-        for call, row in json.loads(path.read_bytes())
-    }
+    return [min(rows, key=cost)[2] / min(us for *_, us in rows) for rows in times]
 
 
 def main() -> None:
@@ -100,17 +135,13 @@ def main() -> None:
     parser.add_argument("times", type=Path, help="a JSON file; if it exists, nothing is timed")
     path = parser.parse_args().times
     if not path.exists():
-        save(measure(), path)
-    times = load(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(measure()))
+    times = json.loads(path.read_bytes())
     fitted = fit(times)
-    for kernel, constants in fitted.items():
-        print(f'    "{kernel}": Costs{tuple(constants)},')
-
-    def over_best(call: Call, row: dict[Plan, float]) -> float:
-        cost = {it: fitted[it.kernel].of(costs.work_of(it, call, UNITS)) for it in row}
-        return row[min(cost, key=cost.__getitem__)] / min(row.values())
-
-    ratios = [over_best(call, row) for call, row in times.items()]
+    for kind, constants in fitted.items():
+        print(f'    "{kind}": Costs{tuple(constants)},')
+    ratios = regrets(times, fitted)
     mean, worst = statistics.geometric_mean(ratios), max(ratios)
     print(f"The chosen plan takes {mean:.3f} times the best one's time, and at worst {worst:.2f}.")
 

@@ -88,7 +88,7 @@ def main() -> None:
                 ratio = times["ours"] / min(times["Humming"], times["bf16"])
                 ratios[tokens == MANY_TOKENS].append(ratio)
                 label = f"{name}, {tokens}, {'skewed' if skewed else 'even'}"
-                _measure.print_row(label, times, {"over the faster": ratio})
+                _measure.print_row(label, times, ratio)
     _measure.print_ratios(f"up to {TOKENS[-1]} tokens", ratios[False])
     _measure.print_ratios(f"{MANY_TOKENS} tokens", ratios[True])
 

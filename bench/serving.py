@@ -110,7 +110,7 @@ def main() -> None:
             times = _measure.cold_medians_us(graphs, RUNS)
             first, second, *_ = times.values()
             ratios.append(first / second)
-            _measure.print_row(label, times, {"ratio": ratios[-1]})
+            _measure.print_row(label, times, ratios[-1])
         _measure.print_ratios(part, ratios)
 
 

@@ -19,7 +19,13 @@ from bench.peers import humming
 
 N = K = 4096
 FIRST_M, MOST_M, PAUSE = 16, 4096, 10
-CACHES = "MXFP4_MM_CACHE_DIR", "HUMMING_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
+CACHES = (
+    "MXFP4_MM_CACHE_DIR",
+    "HUMMING_CACHE_DIR",
+    "HUMMING_TMP_DIR",
+    "TRITON_CACHE_DIR",
+    "CUDA_CACHE_PATH",
+)
 
 
 def first_result(who: str, walk: bool) -> None:

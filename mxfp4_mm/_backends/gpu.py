@@ -13,7 +13,7 @@ from .counters import Counters
 from .launcher import Launcher
 from .loader import Loader
 from .plan import Address, Backend, Kernel, Plan, Schedule
-from .repeats import ALIGNMENT, Repeats, Tensors, may_overlap
+from .repeats import ALIGNMENT, Repeats, Start, Tensors, may_overlap
 from .runtime import Runtime
 from .store import Store
 
@@ -77,9 +77,9 @@ class Gpu:
 
     def _launch(
         self, call: Call, plan: Plan, names: tuple[str, ...], tensors: Sequence[Tensor]
-    ) -> Launcher | None:
-        """Returns the launcher, unless there was no room for the plan's scratch."""
-        launch = self._launcher()(call, plan, names)
+    ) -> Start | None:
+        """Returns what launched it, unless there was no room for the plan's scratch."""
+        launch = self._launcher()(call, plan, names).start
         self._foresee(call)
         try:
             launch([x.data_ptr() for x in tensors])
@@ -90,7 +90,7 @@ class Gpu:
             )
             if (slower := next(plans, None)) is None:
                 raise
-        self._launcher()(call, slower, names)([x.data_ptr() for x in tensors])
+        self._launcher()(call, slower, names).start([x.data_ptr() for x in tensors])
         return None
 
     def _launcher(self) -> Callable[[Call, Plan, tuple[str, ...]], Launcher]:

@@ -4,17 +4,17 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from ctypes import c_void_p
-
-import torch
+from ctypes import c_char_p, c_void_p
 
 from .counters import Counters
 from .loader import Loader
 from .plan import Address, Argument, Schedule, TensorMap
-from .runtime import Runtime, Writer
+from .runtime import Runtime
 
 _FORMATS = {int: "I", float: "f", Address: "P", type(None): "P"}
 _UNSET = -1
+
+Writer = Callable[[int], object]  # puts an address where a launch will read it
 
 
 class Launcher:
@@ -32,42 +32,47 @@ class Launcher:
         self._slots = [*names, "scratch", "counters", "stream"]
         self._writers: list[list[tuple[Writer, int]]] = [[] for _ in self._slots]
         self._written = self._unset = [_UNSET] * len(self._slots)
-        self._scratch = schedule.scratch_bytes and ((schedule.scratch_bytes,), (1,), torch.uint8)
+        self._scratch_bytes, self._counter_words = schedule.scratch_bytes, schedule.counter_words
         self._memory: list[object] = []  # that the launches point into
         self._starts: list[Callable[[], int]] = []
         for launch in schedule.launches:
-            parameters = (c_void_p * len(launch.arguments))(*map(self._place, launch.arguments))
+            parameters = (c_char_p * len(launch.arguments))()  # each points to an argument's bytes
+            for index, argument in enumerate(launch.arguments):
+                self._place(argument, functools.partial(parameters.__setitem__, index))
             start, stream = runtime.starter(loader.function(launch.kernel), launch, parameters)
             self._starts.append(start)
             self._on_change(Address("stream"), _writer_of(stream))
 
-    def __call__(self, addresses: list[int]) -> None:
+    def start(self, addresses: list[int]) -> None:
         """The GPU must be the current one. Uses up the list."""
         runtime = self._runtime
         stream = runtime.current_stream(runtime.index)
-        scratch_at = counters_at = 0
-        if self._scratch:  # once it is freed, only later work on this stream can be given it
-            scratch_at = (_scratch := runtime.empty(*self._scratch)).data_ptr()
-        if words := self._schedule.counter_words:
-            counters_at = (_counters := self._counters.take(stream, words)).data_ptr()
-        addresses += scratch_at, counters_at, stream
-        if addresses != self._written:
-            written, self._written = self._written, self._unset  # in case of an interrupt
-            for address, before, writers in zip(addresses, written, self._writers):  # noqa: B905
-                if address != before:
-                    for write, offset in writers:
-                        write(address + offset)
-            self._written = addresses
-        for start in self._starts:
-            if status := start():
-                launch = self._schedule.launches[self._starts.index(start)]
-                runtime.check(status, f"launching {launch.kernel}")
+        counters = self._counters.take(stream, self._counter_words) if self._counter_words else None
+        scratch = self._scratch_bytes and runtime.allocate(self._scratch_bytes, stream)
+        try:
+            addresses += scratch, 0 if counters is None else counters.data_ptr(), stream
+            if addresses != self._written:
+                self._write(addresses)
+            for start in self._starts:
+                if status := start():
+                    launch = self._schedule.launches[self._starts.index(start)]
+                    runtime.check(status, f"launching {launch.kernel}")
+        finally:
+            if scratch:  # only later work on this stream can be given it
+                runtime.free(scratch)
 
-    def _place(self, argument: Argument) -> c_void_p:
+    def _write(self, addresses: list[int]) -> None:
+        written, self._written = self._written, self._unset  # in case of an interrupt
+        for address, before, writers in zip(addresses, written, self._writers):  # noqa: B905
+            if address != before:
+                for write, offset in writers:
+                    write(address + offset)
+        self._written = addresses
+
+    def _place(self, argument: Argument, point_to: Callable[[bytes | int], None]) -> None:
         if isinstance(argument, TensorMap):
-            place, write = self._runtime.tensor_map(argument)
-            self._on_change(argument.base, write)
-            return place
+            map_at = self._runtime.tensor_maps(argument.sizes, argument.pitches, argument.box)
+            return self._on_change(argument.base, lambda address: point_to(map_at(address)))
         fields = argument if type(argument) is tuple else (argument,)
         layout = "".join(_FORMATS[type(field)] for field in fields)
         packed = struct.pack(layout, *(it if isinstance(it, int | float) else 0 for it in fields))
@@ -76,7 +81,7 @@ class Launcher:
             if isinstance(field, Address):
                 cell = c_void_p.from_buffer(memory, struct.calcsize(layout[:index] + "0P"))
                 self._on_change(field, _writer_of(cell))
-        return c_void_p(ctypes.addressof(memory))
+        point_to(ctypes.addressof(memory))
 
     def _on_change(self, address: Address, write: Writer) -> None:
         self._writers[self._slots.index(address.tensor)].append((write, address.offset))

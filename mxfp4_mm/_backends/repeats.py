@@ -6,20 +6,23 @@ Those outlast a small product. What is kept says nothing of the tensors' values.
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from math import gcd
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
-from .launcher import Launcher
 from .runtime import Runtime
 
 ALIGNMENT = 16  # bytes, of what the kernels load and store
 _MOST_KEPT = 1 << 12  # a server sees a new key with each new m
+_MOST_ALIKE = 16  # calls with one key
 
 Tensors = Sequence[Any]  # each a Tensor or None, and the last is where the result goes
-_Repeat = Callable[[list[Tensor]], Tensor | None]
+Start = Callable[[list[int]], None]  # takes their addresses
+_Repeat = Callable[[Tensors], Tensor | None]
+_numel = Tensor.numel
 
 
 class _Table(threading.local):
@@ -37,33 +40,40 @@ class Repeats:
     def run(self, options: Hashable, tensors: Tensors) -> Tensor | None:
         """The result, or None if the call must go the long way."""
         try:
-            repeats = self._table.repeats[_key(options, tensors)]
-        except (KeyError, TypeError, AttributeError, RuntimeError):  # the long way names the cause
+            repeats = self._table.repeats[options, _numel(tensors[0]), _numel(tensors[1])]
+        except (KeyError, TypeError):  # the long way names what is wrong
             return None
-        given = [x for x in tensors if x is not None]
         for repeat in repeats:
-            if (result := repeat(given)) is not None:
+            if (result := repeat(tensors)) is not None:
                 return result
         return None
 
     def keep(
-        self, options: Hashable, tensors: Tensors, c: Tensor, runtime: Runtime, launch: Launcher
+        self, options: Hashable, tensors: Tensors, c: Tensor, runtime: Runtime, launch: Start
     ) -> None:
         """`launch` has just made `c` of these very tensors."""
-        given = [x for x in tensors if x is not None]
-        # As in compiled code, this compares types, devices, shapes, strides and dispatch keys.
-        is_alike = TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        layout, has_out = (tuple(c.shape), c.stride(), c.dtype), tensors[-1] is not None
-        current_device, index, empty = runtime.current_device, runtime.index, runtime.empty
+        absent = [index for index, x in enumerate(tensors) if x is None]
+        present = itemgetter(*(index for index, x in enumerate(tensors) if x is not None))
+        # As in compiled code, this compares types, devices, shapes, strides and dispatch keys. The
+        # last also tell of a transform or a tracer.
+        static = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+        is_alike = TensorGuards(*present(tensors), **static).check
+        is_tracked = any(x.requires_grad for x in present(tensors))
+        shape, strides, dtype, has_out = (*c.shape,), c.stride(), c.dtype, tensors[-1] is not None
+        current_device, device, empty = runtime.current_device, runtime.index, runtime.empty
+        data_ptr = Tensor.data_ptr
 
-        def repeat(given: list[Tensor]) -> Tensor | None:
-            if not is_alike(*given) or current_device() != index:
+        def repeat(tensors: Tensors) -> Tensor | None:
+            for index in absent:
+                if tensors[index] is not None:
+                    return None
+            if not is_alike(*(given := present(tensors))) or current_device() != device:
                 return None
-            addresses = [x.data_ptr() for x in given]
-            if gcd(ALIGNMENT, *addresses) != ALIGNMENT:
+            addresses = [*map(data_ptr, given)]
+            if gcd(ALIGNMENT, *addresses) != ALIGNMENT or (is_tracked and torch.is_grad_enabled()):
                 return None
             if not has_out:
-                addresses.append((c := empty(*layout)).data_ptr())
+                addresses.append(data_ptr(c := empty(shape, strides, dtype)))
             elif may_overlap(c := given[-1], given[:-1]):
                 return None
             try:
@@ -76,13 +86,8 @@ class Repeats:
 
         if len(table := self._table.repeats) >= _MOST_KEPT:
             table.clear()
-        key = _key(options, tensors)
-        table[key] = [repeat, *table.get(key, ())[:15]]
-
-
-def _key(options: Hashable, tensors: Tensors) -> Hashable:
-    shapes = tensors[0].shape, tensors[1].shape
-    return options, shapes, torch.is_grad_enabled(), *map(type, tensors)
+        key = options, _numel(tensors[0]), _numel(tensors[1])
+        table[key] = [repeat, *table.get(key, [])[: _MOST_ALIKE - 1]]
 
 
 def may_overlap(out: Tensor, inputs: Sequence[Tensor]) -> bool:

@@ -11,11 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .plan import Kernel, Launch, TensorMap
+from .plan import Kernel, Launch
 
 _FILL_VALUES = 1 << 27  # as fp32, twice the largest cache
-
-Writer = Callable[[int], object]  # puts an address where a launch will read it
 
 
 class Starter(NamedTuple):
@@ -33,10 +31,12 @@ class Runtime(ABC):
         self.device, self.index = device, device.index
         self.name: str = properties.name
         self.units: int = properties.multi_processor_count
-        # Each call runs these three. They are what Inductor's own code uses, and for that reason.
+        # Each call runs these, and their public forms take several times as long.
         self.current_device: Callable[[], int] = torch._C._cuda_getDevice
         self.current_stream: Callable[[int], int] = torch._C._cuda_getCurrentRawStream
         self.empty: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cuda
+        self.allocate: Callable[[int, int], int] = torch._C._cuda_cudaCachingAllocator_raw_alloc
+        self.free: Callable[[int], object] = torch._C._cuda_cudaCachingAllocator_raw_delete
 
     def selected(self) -> AbstractContextManager[object]:
         """Within the block, this thread's driver calls go to this GPU."""
@@ -57,8 +57,10 @@ class Runtime(ABC):
     def check(self, status: int, what: object) -> None:
         """Raises unless a driver call succeeded."""
 
-    def tensor_map(self, shape: TensorMap) -> tuple[c_void_p, Writer]:
-        """Where the map lies, and what points it at a tensor."""
+    def tensor_maps(
+        self, sizes: tuple[int, ...], pitches: tuple[int, ...], box: tuple[int, ...]
+    ) -> Callable[[int], bytes]:
+        """What gives a `TensorMap` of this shape for an address."""
         raise NotImplementedError(f"{self.name} has no tensor maps")
 
     def cold_times(self, calls: Sequence[Callable[[], object]], runs: int = 15) -> list[float]:

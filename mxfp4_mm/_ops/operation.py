@@ -36,18 +36,25 @@ class Operation:
     without_kernel: Callable[..., Tensor]
 
     def eagerly(self, tensors: Tensors, options: tuple[Any, ...]) -> Tensor | None:
-        """The result, or None if something needs the call to pass torch's dispatcher."""
-        if is_dynamo_compiling() or _is_watched():
+        """The result, or None if a mode, a tracer, autograd or the like must see the torch op."""
+        if (
+            is_dynamo_compiling()
+            or _is_torch_function_mode_enabled()
+            or _len_torch_dispatch_stack()
+            or _profiler_enabled()
+            or forward_ad._current_level >= 0
+        ):
             return None
         if (result := real_repeats.run((self, options), tensors)) is not None:
             return result
-        if all(x is None or _is_plain(x) for x in tensors) and not needs_gradient(*tensors):
-            return self.run(tensors, options)
-        return None
+        is_watched = _are_functorch_transforms_active() or _is_tracing()
+        if is_watched or needs_gradient(*tensors) or tensors[0] is None:
+            return None
+        return self.run(tensors, options) if all(map(_is_plain, tensors)) else None
 
     def run(self, tensors: Tensors, options: tuple[Any, ...]) -> Tensor:
         *inputs, out = tensors
-        gpu = _backends.gpu_of(inputs[0].device) if inputs[0] is not None else None
+        gpu = _backends.gpu_of(inputs[0].device)
         if gpu and (result := gpu.repeats.run((self, options), tensors)) is not None:
             return result
         call, shape = self.describe(*inputs, *options)
@@ -108,16 +115,4 @@ _PLAIN = Tensor, torch.nn.Parameter
 def _is_plain(x: Any) -> bool:
     """Whether a kernel can take the tensor's memory for its values."""
     is_strided = type(x) in _PLAIN and x.layout == torch.strided and not x.is_nested
-    return is_strided and x.is_cuda and not x.is_neg()
-
-
-def _is_watched() -> bool:
-    """Whether a mode, a tracer, a transform or the profiler expects to see the op."""
-    return bool(
-        _is_torch_function_mode_enabled()
-        or _len_torch_dispatch_stack()
-        or _profiler_enabled()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-    )
+    return x is None or (is_strided and x.is_cuda and not x.is_neg())

@@ -81,11 +81,14 @@ def test_unusual_arguments_go_the_long_way():
     assert kept() is not None
 
 
-def test_whatever_watches_ops_sees_the_long_way():
-    watched = []
+def test_whatever_watches_ops_sees_the_long_way(monkeypatch):
+    kept, taken = Kept(), []
+    tensors, gemm_like = [*kept.tensors.values()], operation.Operation((), None, None)
+    kept.repeats.keep((gemm_like, ()), tensors, bf16(M, N), RUNTIME, kept.launches.append)
+    monkeypatch.setattr(operation, "real_repeats", kept.repeats)
 
     def call(x=None):
-        watched.append(operation._is_watched())
+        taken.append(gemm_like.eagerly(tensors, ()) is not None)
         return x
 
     watchers = BaseTorchFunctionMode(), FakeTensorMode(), torch.autograd.profiler.profile()
@@ -93,7 +96,16 @@ def test_whatever_watches_ops_sees_the_long_way():
         with watcher:
             call()
     torch.vmap(call)(torch.zeros(2))
-    assert watched == [True, True, True, True, False, True]
+    assert taken == [False, False, False, False, True, False]
+
+
+def test_a_tensor_that_needs_a_gradient_goes_the_short_way_only_without_grad_mode():
+    kept, bias = Kept(), bf16(N, requires_grad=True)
+    tensors = [*(kept.tensors | {"bias": bias}).values()]
+    kept.repeats.keep("options", tensors, bf16(M, N), RUNTIME, kept.launches.append)
+    assert kept(bias=bias) is None
+    with torch.no_grad():
+        assert kept(bias=bias) is not None
 
 
 @pytest.mark.parametrize("k", [512, 8192], ids=["whole", "split"])

@@ -26,7 +26,9 @@ def dense(call, plans):
 
 for call in (Call(19, 80, 1856, *options, options != W4A4) for options in (W4A4, W4A16, FP8)):
     dense(call, plans_of(call, (1, 3) if call.bias else (1, 2)))
-dense(Call(19, 80, 2048), [Plan("warpgroup", 16, 192, splits=8), Plan("warp_split", 8, 16, (32,))])
+dense(
+    Call(19, 80, 2048), [Plan("warpgroup", 16, 192, splits=8), Plan("warp_split", 8, 16, (32, 1))]
+)
 many_tiles = [Plan(kernel, 64, 128, (1,)) for kernel in ("pipelined_bf16", "pipelined_fp8")]
 dense(Call(26000, 16, 320), many_tiles)
 for plan in TRITON_KERNELS:

@@ -15,7 +15,9 @@ from mxfp4_mm._backends.plan import Plan
 from mxfp4_mm._backends.tuner import trial_inputs
 from mxfp4_mm._exact import exact_gemm, round_once
 from mxfp4_mm._ops import gradients, grouped
+from mxfp4_mm._ops.experts import _OPERATION as EXPERTS
 from tests.backends.support import assert_same, forced, gpu_of
+from tests.library import test_experts
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 
@@ -30,8 +32,10 @@ def plans_of(call, splits=(1, 2, 3, 8)):
     plans = [it for it in plans if call.exact or it.kernel == "pipelined_fp8"]
     gpu.loader.load_ahead(it.kernel for plan in plans for it in gpu.schedule(call, plan).launches)
     for plan in plans:
-        is_whole = plan.kernel == "warp_split" or (call.experts and plan.rows > 32)
-        yield from (plan._replace(splits=count) for count in ([1] if is_whole else splits))
+        is_whole = plan.kernel.startswith("warp_split") or (call.experts and plan.rows > 32)
+        for count in [1] if is_whole else splits:
+            then = plan.then and plan.then._replace(splits=count)
+            yield plan._replace(splits=count, then=then)
 
 
 def operands(m, n, k):
@@ -124,7 +128,7 @@ def test_more_rows_than_one_grid_holds():
     a, *weights = trial_inputs(Call(2**20 + 5, 16, 64), "cuda")
     expected = exact_gemm(a, *weights)
     tall = (Plan(kernel, 192, 128, (1,)) for kernel in ("pipelined_bf16", "pipelined_fp8"))
-    for plan in Plan("warp_split", 8, 16, (8,)), Plan("pipelined_bf16", 16, 128, (1,)), *tall:
+    for plan in Plan("warp_split", 8, 16, (8, 1)), Plan("pipelined_bf16", 16, 128, (1,)), *tall:
         assert_same(forced(plan, a, *weights), expected, plan)
 
 
@@ -204,6 +208,20 @@ def test_every_plan_for_the_inputs_gradient_is_exact(n, k, spread, counts):
         out = torch.full_like(expected, 7)
         forced(plan, *tensors, operation=gradients._OPERATION, options=(), out=out)
         assert_same(out, expected, plan)
+
+
+@pytest.mark.parametrize(("interleaved", "activations"), [(True, "mxfp4"), (False, "bf16")])
+def test_every_plan_for_a_layer_of_experts_is_right(interleaved, activations):
+    layer, gate = test_experts.Layer("cuda"), test_experts.GPT_OSS._replace(interleaved=interleaved)
+    hidden, index, weights = test_experts.routing(150, "cuda")
+    index[1], index[2, 1], index[3, 0] = test_experts.EXPERTS, test_experts.EXPERTS, -1
+    expected = layer.expected(hidden, index, weights, gate, activations)
+    tensors, options = (hidden, index, weights, *layer.up, *layer.down), (activations, *gate)
+    for plan in plans_of(EXPERTS.describe(*tensors, *options)[0], (1, 2)):
+        output = forced(plan, *tensors, operation=EXPERTS, options=options)
+        assert output[3].isnan().all(), plan
+        output[3] = expected[3] = 0
+        test_experts.assert_close(output, expected)
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])

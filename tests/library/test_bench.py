@@ -1,5 +1,6 @@
 """The benchmark's peers, checks, table and chart."""
 
+import itertools
 import sys
 from xml.etree import ElementTree
 
@@ -10,8 +11,7 @@ import reference
 from bench import _sweep, chart, costs, plans, speed
 from bench._results import CUBLAS, FLOOR, GEMM, HUMMING, MISSING, OURS, Results, Row
 from bench.peers import dot_scaled, floor
-from mxfp4_mm._backends.hopper import candidates
-from mxfp4_mm._backends.hopper.costs import cost_of, work_of
+from mxfp4_mm._backends.hopper.costs import cost_of
 
 
 @pytest.fixture
@@ -64,18 +64,16 @@ def test_a_sweep_is_summed_up_and_drawn_over_m(tmp_path):
     assert {GEMM, "Humming W4A16", "512"} <= texts
 
 
-def test_the_fit_recovers_a_formula_from_its_own_times(tmp_path):
+def test_the_fit_recovers_a_formula_from_its_own_times():
     calls = [call for layer in costs.LAYERS[::7] for call in costs.calls_of(*layer)[::3]]
-    times = {
-        call: {it: 2 * cost_of(it, call, 132) for it in candidates(call, 132)} for call in calls
-    }
-    costs.save(times, tmp_path / "times.json")
-    assert costs.load(tmp_path / "times.json") == times
+    times = [
+        [(it.kernel, costs.works_of(it, call), 2 * cost_of(it, call, 132)) for it in plans]
+        for call, plans in zip(calls, map(costs.worth_timing, calls), strict=True)
+    ]
     fitted = costs.fit(times)
-    for call, row in times.items():
-        for plan, us in row.items():
-            estimate = fitted[plan.kernel].of(work_of(plan, call, 132))
-            assert estimate == pytest.approx(us, rel=0.02)
+    for kind, (work,), us in itertools.chain(*times):
+        assert fitted[kind].of(work) == pytest.approx(us, rel=0.02)
+    assert max(costs.regrets(times, fitted)) < 1.02
 
 
 def test_the_sweep_shares_no_layer_with_the_fit():

@@ -168,16 +168,14 @@ def test_when_a_plan_finds_no_memory_one_that_needs_none_runs(
 ):
     gpu, refused = restart(), []
     shape = (16, 32, 16384) if device.type == "cpu" else (4096, 4096, 4096)
-    call, empty = Call(*shape, activations), gpu.runtime.empty
+    call = Call(*shape, activations)
     assert gpu.schedule(call, gpu.plan(call)).scratch_bytes
 
-    def without_scratch(shape, strides, dtype):
-        if dtype == torch.uint8:
-            refused.append(shape)
-            raise torch.OutOfMemoryError
-        return empty(shape, strides, dtype)
+    def refuse(size, stream):
+        refused.append(size)
+        raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(gpu.runtime, "empty", without_scratch)
+    monkeypatch.setattr(gpu.runtime, "allocate", refuse)
     for _ in range(2):
         assert gemm(*ones(*shape, device), activations=activations).unique().tolist() == [shape[2]]
     assert refused

@@ -68,7 +68,14 @@ class EmulatedHip(Hip):
         self.current_device = driver.get_current_device
         self.current_stream = driver.get_current_stream
         self.empty = lambda shape, _, dtype: torch.empty(shape, dtype=dtype, device=device)
+        self._scratch: dict[int, torch.Tensor] = {}
+        self.allocate, self.free = self._allocate, self._scratch.pop
         self._use(gfx950.hip_runtime())
+
+    def _allocate(self, size: int, stream: int) -> int:
+        memory = torch.empty(size, dtype=torch.uint8, device=self.device)
+        self._scratch[address := memory.data_ptr()] = memory
+        return address
 
     def _binary(self, kernel: Kernel) -> Binary:
         return self._compiler.compile(kernel)[0]  # the emulator's hipRTC has a cache of its own

@@ -39,6 +39,8 @@ def tiles_of(plan: Plan, call: Call) -> Tiles:
     if not call.experts:
         return Tiles(across * cdiv(call.m, plan.rows), plan.rows, 1)
     experts = call.experts * (1 - (1 - 1 / call.experts) ** call.m)
+    if plan.kernel == "warp_split_experts":
+        return Tiles(across * call.m, plan.rows, experts)
     mean = call.m / experts
     down = max(_UNEVEN * mean / plan.rows + 0.5 * (mean > plan.rows), 1)
     return Tiles(across * experts * down, min(max(mean / down + 8, 16), plan.rows), experts)
@@ -47,10 +49,10 @@ def tiles_of(plan: Plan, call: Call) -> Tiles:
 def work_of(plan: Plan, call: Call, units: int) -> Work:
     k_tiles: float = cdiv(call.k, K_TILE * plan.splits)
     warps_along_k, most_resident = 1, 2 if plan.columns == 64 else 1
-    if plan.kernel == "warp_split":  # a warp takes half a k-tile at a time
+    if plan.kernel.startswith("warp_split"):  # a warp takes half a k-tile at a time
         warps_along_k = int(plan.options[0])
         k_tiles = cdiv(2 * call.k, K_TILE * warps_along_k) / 2
-        most_resident = 256 // (plan.rows * warps_along_k)
+        most_resident = int(plan.options[1]) if call.experts else 256 // (plan.rows * warps_along_k)
     elif plan.options:
         most_resident = int(plan.options[0])
     tiles, usable = tiles_of(plan, call), int(units * _USABLE[plan.splits]) or 1
@@ -93,6 +95,8 @@ def _longer(x: Any, y: Any) -> Any:
 
 
 COSTS = {
+    "grouped": Costs(9, 1.42, 0.17, 0, 0.24, 0.21, 0.307, 0.8, 0.15, 2.69, 0.14),
+    "warp_split_experts": Costs(4.5, 0.61, 0.2, 1.78, 0.26, 0.17, 2.03, 0, 2.72, 0.3, 0.173),
     "warp_split": Costs(5.36, 0.61, 0.296, 1.78, 0.26, 0.17, 2.03, 0, 2.72, 0.3, 0.173),
     "warpgroup": Costs(4.64, 0.2, 0.3, 0.53, 0.255, 0.48, 0.51, 0.93, 0.79, 1.31, 0.13),
     "pipelined_bf16": Costs(7.72, 1.42, 0.221, 0, 0.275, 0.21, 0.307, 0.8, 0.15, 2.69, 0.14),
@@ -101,6 +105,11 @@ COSTS = {
 }
 
 
+def kind_of(plan: Plan, call: Call) -> str:
+    """Which constants apply. A layer's other launches are counted in with its two products."""
+    return "grouped" if call.experts and plan.kernel == "pipelined_bf16" else plan.kernel
+
+
 def cost_of(plan: Plan, call: Call, units: int) -> float:
     """Leaving A unrounded saves too little to change which plan is the fastest."""
-    return COSTS[plan.kernel].of(work_of(plan, call, units))
+    return COSTS[kind_of(plan, call)].of(work_of(plan, call, units))

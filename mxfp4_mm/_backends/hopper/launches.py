@@ -3,13 +3,14 @@
 import torch
 
 from ..call import Call
-from ..plan import Address, Kernel, Scalar, kernel
+from ..plan import Address, Kernel, Launch, Plan, Scalar, cdiv, kernel
 from ..sources import constants
 
 K_TILE, FRAG_N, BF16_BYTES, SCALE_TILE_BYTES = constants(
     "csrc/mxfp4.cuh", "K_TILE", "FRAG_N", "BF16_BYTES", "SCALE_TILE_BYTES"
 )
 (WARP,) = constants("hopper/csrc/sm90.cuh", "WARP")
+(SLICE,) = constants("hopper/csrc/warp_split.cuh", "SLICE")
 
 
 class Operands:
@@ -37,6 +38,24 @@ def prologue_macros(call: Call) -> dict[str, int | str]:
 def epilogue_macros(call: Call) -> dict[str, int | str]:
     epilogue = "AddBias" if call.bias else "Unchanged"
     return {"ROUNDS_A": call.activations == "mxfp4", "Epilogue": epilogue}
+
+
+def tile_macros(call: Call, plan: Plan) -> dict[str, int | str]:
+    sizes = {"ROWS": plan.rows, "COLUMNS": plan.columns}
+    return {**sizes, **prologue_macros(call), **epilogue_macros(call)}
+
+
+def warp_split(
+    x: Operands, plan: Plan, down: int, scheduler: tuple[Scalar, ...] = (), **macros: int | str
+) -> Launch:
+    warps, resident = plan.options
+    macros |= {"WARPS": warps, "RESIDENT": resident, "ONE_SLICE": x.call.k == int(warps) * SLICE}
+    file = f"hopper/csrc/{plan.kernel}.cu"
+    return Launch(
+        kernel(file, "warp_split", **tile_macros(x.call, plan), **macros),
+        (cdiv(x.call.n, plan.columns), down, 1),
+        (x.problem, x.prologue, x.epilogue, scheduler),
+    )
 
 
 def kernel_in(name: str, **macros: int | str) -> Kernel:

@@ -1,14 +1,14 @@
 """Which of Hopper's plans are worth timing for a call, and which is the default."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 
 from ..call import Call
 from ..plan import Plan, cdiv
 from ..sources import constants
 from .costs import cost_of, tiles_of
-from .launches import K_TILE
-from .schedules import SLICE
+from .launches import K_TILE, SLICE
 
 _MOST_SPLITS, _MOST_GROUPED_SPLIT_ROWS = constants(
     "hopper/csrc/pipelined.cuh", "MOST_SPLITS", "MOST_GROUPED_SPLIT_ROWS"
@@ -24,10 +24,16 @@ def _plans(kernel: str, *sizes: tuple[int, ...]) -> list[Plan]:
     return [Plan(kernel, rows, columns, tuple(options)) for rows, columns, *options in sizes]
 
 
-# Rows, columns, and warps.
+# Rows, columns, warps, and the blocks that a multiprocessor must have registers for.
 _WARP_SPLIT = _plans(
-    "warp_split", (8, 16, 8), (8, 32, 8), (16, 32, 8), (16, 48, 8), (8, 16, 32), (8, 32, 32)
+    "warp_split",
+    *((8, 16, 8, 1), (8, 32, 8, 1), (16, 32, 8, 1), (16, 48, 8, 1), (8, 16, 32, 1), (8, 32, 32, 1)),
 )
+_BY_PAIR = _plans(
+    "warp_split_experts",
+    *((8, 32, 4, 8), (8, 32, 8, 4), (8, 32, 16, 2), (8, 32, 32, 1), (8, 64, 4, 6), (8, 64, 8, 3)),
+)
+_MOST_PAIRS = 64  # that are worth a pass over their expert's weights each
 _WARPGROUP = _plans(
     "warpgroup",
     *((16, 64), (16, 128), (16, 192), (32, 64), (32, 128), (32, 192), (64, 128), (64, 192)),
@@ -43,34 +49,36 @@ _RAGGED_ROWS = 16, 32, 64, 128, 192  # a ragged tile is only as high as its rows
 
 
 def variants(call: Call) -> Iterator[Plan]:
-    for plan in _variants(call):
-        if not call.mixture:
-            yield plan
-        elif plan in _variants(call.mixture.down):
-            yield plan._replace(then=plan)
+    if not call.mixture:
+        yield from _variants(call)
+        return
+    seconds = _variants(call.mixture.down, in_layer=True)
+    yield from (it._replace(then=it) for it in _variants(call, in_layer=True) if it in seconds)
 
 
-def _variants(call: Call) -> list[Plan]:
+def _variants(call: Call, in_layer: bool = False) -> list[Plan]:
     width = call.rotation.width if call.rotation else 0
     if width and width not in _FUSED_ROTATIONS:
         return []
     pipelined = _TRANSPOSED if call.transposed else _PIPELINED
     if call.experts:
-        return [plan for plan in pipelined if plan.rows in _RAGGED_ROWS]
+        ragged = [plan for plan in pipelined if plan.rows in _RAGGED_ROWS]
+        return _BY_PAIR * (in_layer and width <= SLICE) + ragged
     if call.transposed:
         return pipelined
     fp8 = _FP8 * (not call.exact and not width)
     return _WARP_SPLIT * (width <= SLICE) + _WARPGROUP + pipelined + fp8
 
 
-def sensible(call: Call, units: int) -> Iterator[Plan]:
-    """Every plan of one product, less those with an empty split or too many."""
+def _of_product(call: Call, units: int, in_layer: bool = False) -> Iterator[Plan]:
+    """Every plan, less those with an empty split or too many."""
     k_tiles = cdiv(call.k, K_TILE)
-    for plan in _variants(call):
-        if plan.kernel == "pipelined_fp8" and call.m <= _FEW_ROWS:
+    for plan in _variants(call, in_layer):
+        is_fp8, is_by_warp = plan.kernel == "pipelined_fp8", plan.kernel.startswith("warp_split")
+        if (is_fp8 and call.m <= _FEW_ROWS) or (plan in _BY_PAIR and call.m > _MOST_PAIRS):
             continue
         yield plan
-        if plan in _WARP_SPLIT or (call.experts and plan.rows > _MOST_GROUPED_SPLIT_ROWS):
+        if is_by_warp or (call.experts and plan.rows > _MOST_GROUPED_SPLIT_ROWS):
             continue
         room = _MOST_ROUNDS * units * int(plan.options[0] if plan.options else 1)
         for splits in range(2, min(int(room // tiles_of(plan, call).count), _MOST_SPLITS) + 1):
@@ -78,24 +86,26 @@ def sensible(call: Call, units: int) -> Iterator[Plan]:
                 yield plan._replace(splits=splits)
 
 
+def sensible(call: Call, units: int) -> dict[Plan, float]:
+    """Plans with their costs. A layer's two products have tiles of one height."""
+    cost = functools.partial(cost_of, units=units)
+    if not call.mixture:
+        return {plan: cost(plan, call) for plan in _of_product(call, units)}
+    up, down = call._replace(mixture=None), call.mixture.down._replace(m=call.m)
+    firsts, seconds = (
+        {it: cost(it, own) for it in _of_product(own, units, True)} for own in (up, down)
+    )
+    return {
+        first._replace(then=second): firsts[first] + seconds[second]
+        for first, second in itertools.product(firsts, seconds)
+        if first.rows == second.rows
+    }
+
+
 def candidates(call: Call, units: int) -> list[Plan]:
     """For a single product, at least one of them needs no scratch."""
-    call = call._replace(m=max(call.m, 1))
-    costs = _costs(call, units)
-    if call.mixture:  # its two products have tiles of one height
-        seconds = _costs(call.mixture.down._replace(m=call.m), units)
-        best = {plan.rows: plan for plan in sorted(seconds, key=seconds.__getitem__, reverse=True)}
-        costs = {
-            plan._replace(then=best[plan.rows]): cost + seconds[best[plan.rows]]
-            for plan, cost in costs.items()
-            if plan.rows in best
-        }
+    costs = sensible(call._replace(m=max(call.m, 1)), units)
     ranked = sorted(costs, key=costs.__getitem__)
     close = [plan for plan in ranked[:_MOST_CLOSE] if costs[plan] < _CLOSE * costs[ranked[0]]]
-    without_scratch = [plan for plan in ranked if not plan.kernel.startswith("pipelined")]
+    without_scratch = [plan for plan in ranked if plan.kernel in ("warp_split", "warpgroup")]
     return [*dict.fromkeys(close + without_scratch[:1])]
-
-
-def _costs(call: Call, units: int) -> dict[Plan, float]:
-    cost = functools.partial(cost_of, call=call, units=units)
-    return {plan: cost(plan) for plan in sensible(call, units)}

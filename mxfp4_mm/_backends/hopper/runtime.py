@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from typing import Any
@@ -11,8 +11,8 @@ import torch
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from ..compiler import Compiler
-from ..plan import Kernel, Launch, TensorMap
-from ..runtime import Runtime, Starter, Writer
+from ..plan import Kernel, Launch
+from ..runtime import Runtime, Starter
 
 # From cuda.h.
 _RELAXED_CAPTURE = 2
@@ -21,6 +21,7 @@ _STATIC_SHARED, _SHARED_OPT_IN = 1, 97  # of a function, and of a device
 _CLUSTER, _DEPENDENT_LAUNCH = 4, 6  # attributes of a launch
 _UINT32, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 2, 3, 2  # of a tensor map
 _MAP_BYTES, _SWIZZLED_WORDS = 128, 32
+_MOST_MAPS = 1024  # shapes that are remembered, and addresses for each
 
 
 class _Attribute(ctypes.Structure):
@@ -45,8 +46,7 @@ class Cuda(Runtime):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._compiler, self._driver = nvrtc(), ctypes.CDLL("libcuda.so.1")
-        self._replace_address = ctypes.PyDLL("libcuda.so.1").cuTensorMapReplaceAddress
-        self._replace_address.argtypes = c_void_p, c_void_p
+        self._encoders = functools.lru_cache(_MOST_MAPS)(self._encoder)
         self._context, self._most_shared = c_void_p(), c_int()
         self._call("cuDevicePrimaryCtxRetain", byref(self._context), self.index)
         self._call("cuDeviceGetAttribute", byref(self._most_shared), _SHARED_OPT_IN, self.index)
@@ -83,26 +83,28 @@ class Cuda(Runtime):
         )
         return Starter(start, c_void_p.from_buffer(sizes, _Configuration.stream.offset))
 
-    def tensor_map(self, shape: TensorMap) -> tuple[c_void_p, Writer]:
+    def tensor_maps(
+        self, sizes: tuple[int, ...], pitches: tuple[int, ...], box: tuple[int, ...]
+    ) -> Callable[[int], bytes]:
+        return self._encoders(sizes, pitches, box)
+
+    def _encoder(
+        self, sizes: tuple[int, ...], pitches: tuple[int, ...], box: tuple[int, ...]
+    ) -> Callable[[int], bytes]:
         """A box that is 128 bytes wide is swizzled."""
-        memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
-        place = c_void_p(ctypes.addressof(memory) // _MAP_BYTES * _MAP_BYTES + _MAP_BYTES)
-        replace, is_encoded = self._replace_address, False
+        shape = (c_uint64 * 3)(*sizes), (c_uint64 * 2)(*pitches), (c_uint * 3)(*box)
+        swizzle = _SWIZZLE_128_BYTES * (box[0] == _SWIZZLED_WORDS)
+        settings = *shape, (c_uint * 3)(1, 1, 1), 0, swizzle, _PROMOTE_128_BYTES, 0
 
-        def write(address: int) -> object:
-            nonlocal is_encoded
-            if is_encoded:
-                return (status := replace(place, address)) and self.check(status, shape)
-            swizzle = _SWIZZLE_128_BYTES * (shape.box[0] == _SWIZZLED_WORDS)
-            self._call(
-                "cuTensorMapEncodeTiled", place, _UINT32, 3, c_void_p(address),
-                (c_uint64 * 3)(*shape.sizes), (c_uint64 * 2)(*shape.pitches),
-                (c_uint * 3)(*shape.box), (c_uint * 3)(1, 1, 1), 0, swizzle, _PROMOTE_128_BYTES, 0,
-            )  # fmt: skip
-            is_encoded = True
-            return memory  # named here so that it lives as long as this function
+        @functools.lru_cache(_MOST_MAPS)  # weights stay, and torch's allocator repeats itself
+        def encode(address: int) -> bytes:
+            memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
+            start = -ctypes.addressof(memory) % _MAP_BYTES
+            place = byref(memory, start)
+            self._call("cuTensorMapEncodeTiled", place, _UINT32, 3, c_void_p(address), *settings)
+            return memory.raw[start : start + _MAP_BYTES]
 
-        return place, write
+        return encode
 
     def check(self, status: int, what: object) -> None:
         if status:

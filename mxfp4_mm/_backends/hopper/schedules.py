@@ -6,37 +6,25 @@ import torch
 
 from ..call import Call
 from ..plan import Address, Launch, Plan, Schedule, Scratch, cdiv
-from ..sources import constants
 from . import mixtures, pipelined
 from .launches import (
     FRAG_N,
     K_TILE,
     Operands,
-    epilogue_macros,
     kernel_in,
-    prologue_macros,
+    tile_macros,
+    warp_split,
 )
-
-(SLICE,) = constants("hopper/csrc/warp_split.cu", "SLICE")
 
 
 def schedule(call: Call, plan: Plan, units: int, a: Address, c: Address) -> Schedule:
     scratch = Scratch()
-    make = mixtures.launches if call.mixture else _LAUNCHES[plan.kernel]
+    make = (mixtures.LAUNCHES if call.mixture else _LAUNCHES)[plan.kernel]
     return Schedule(make(Operands(call, a, c), plan, units, scratch), scratch.bytes)
 
 
-def _macros(call: Call, plan: Plan) -> dict[str, int | str]:
-    sizes = {"ROWS": plan.rows, "COLUMNS": plan.columns}
-    return {**sizes, **prologue_macros(call), **epilogue_macros(call)}
-
-
 def _warp_split(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Launch]:
-    call, (warps,) = x.call, plan.options
-    one_slice = call.k == int(warps) * SLICE
-    kernel = kernel_in("warp_split", **_macros(call, plan), WARPS=warps, ONE_SLICE=one_slice)
-    grid = cdiv(call.n, plan.columns), cdiv(call.m, plan.rows), 1
-    return [Launch(kernel, grid, (x.problem, x.prologue, x.epilogue))]
+    return [warp_split(x, plan, cdiv(x.call.m, plan.rows))]
 
 
 def _warpgroup(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Launch]:
@@ -45,7 +33,7 @@ def _warpgroup(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[La
     splits = cdiv(call.k, K_TILE * k_tiles)  # none may be empty
     inboxes = cdiv(plan.columns // FRAG_N, splits) * (splits - 1)
     launch = Launch(
-        kernel_in("warpgroup", **_macros(call, plan)),
+        kernel_in("warpgroup", **tile_macros(call, plan)),
         (cdiv(call.n, plan.columns), cdiv(call.m, plan.rows), splits),
         (x.problem, x.prologue, x.epilogue, k_tiles),
         shared_bytes=inboxes * plan.rows * FRAG_N * torch.float32.itemsize,

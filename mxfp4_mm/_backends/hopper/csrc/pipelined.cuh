@@ -56,8 +56,6 @@ struct Pipelined {
 
   DEVICE void run() {
     if (group < GROUPS && lane == 0) {
-      if (const Tile first = scheduler.foreseen(p); first.rows)
-        WeightTile::prefetch(in, first, PREFETCHED_K_TILES);
       // One warp could set the barriers up only one after another.
       for (u32 stage = warp; stage < STAGES; stage += FRAGS_N)
         memory.barriers[stage].filled.expect(2), memory.barriers[stage].drained.expect(FRAGS_N);
@@ -67,6 +65,8 @@ struct Pipelined {
       in.b.prefetch(), in.scales.prefetch(), in.a.prefetch(), c.prefetch();
     }
     __syncthreads();
+    if (const Tile first = scheduler.foreseen(p); group < GROUPS && first.rows)
+      WeightTile::prefetch(in, first, PREFETCHED_K_TILES);
     await_previous_kernel(), let_next_kernel_start();
     if (group < GROUPS) {
       if (TAKES_REGISTERS)

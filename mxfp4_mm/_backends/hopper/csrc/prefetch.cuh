@@ -1,16 +1,35 @@
-// Keeps memory busy between two launches.
+// Finds an expert's weights, and keeps memory busy between two launches.
 #pragma once
 #include "sm90.cuh"
 
-// Starts some k-tiles of one fragment of B on their way to L2, with their scales. It is for one
-// lane, and the fragment and the first k-tile must exist.
+// The experts' weights follow one another. Their scales are padded to a multiple of 256 rows.
+DEVICE u32 frags_before(u32 expert, u32 n) { return expert * (n / FRAG_N); }
+DEVICE u32 pairs_before(u32 expert, u32 n) { return expert * ceil_div(n, 256) * (128 / FRAG_N); }
+DEVICE u64 weights_before(u32 expert, const Problem& p) {
+  return u64(frags_before(expert, p.n)) * (p.k * (FRAG_N / 2));
+}
+DEVICE u64 scales_before(u32 expert, const Problem& p) {
+  return u64(pairs_before(expert, p.n)) * (ceil_div(p.k, 2 * K_TILE) * SCALE_TILE_BYTES);
+}
+
+// This is safe before the wait for the previous kernel, as every write passes through L2.
+DEVICE void prefetch_to_l2(const char* from, u32 bytes) {
+  constexpr u32 LINE = 128;
+  constexpr bool BULK = false;
+  if (BULK) { if (threadIdx.x % WARP == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes)); } else
+  _Pragma("unroll 1") for (u32 at = threadIdx.x % WARP * LINE; at < bytes; at += WARP * LINE)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(from + at));
+}
+
+// A warp starts some k-tiles of one fragment of B on their way to L2, with their scales. The
+// fragment and the first k-tile must exist.
 DEVICE void prefetch_weights(const char* b, const char* scales, u32 k, u32 frag, u32 k_tile0,
                              u32 k_tiles) {
+  if (!k_tiles) return;
   const u32 frag_pitch = k * (FRAG_N / 2), start = k_tile0 * B_K_TILE_BYTES;
   prefetch_to_l2(b + u64(frag) * frag_pitch + start,
                  least(k_tiles * B_K_TILE_BYTES, frag_pitch - start));
   const u32 scale_tiles = ceil_div(k, 2 * K_TILE), first = k_tile0 / 2;
-  if (frag % 2 == 0)
-    prefetch_to_l2(scales + (u64(frag / 2) * scale_tiles + first) * SCALE_TILE_BYTES,
-                   least(ceil_div(k_tiles, 2), scale_tiles - first) * SCALE_TILE_BYTES);
+  prefetch_to_l2(scales + (u64(frag / 2) * scale_tiles + first) * SCALE_TILE_BYTES,
+                 least(ceil_div(k_tiles, 2), scale_tiles - first) * SCALE_TILE_BYTES);
 }

@@ -15,11 +15,6 @@ DEVICE void keep_order() { asm volatile("" ::: "memory"); }
 DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
-// This is safe before that wait, as every write passes through L2.
-DEVICE void prefetch_to_l2(const char* from, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 // Predicated by hand, or the compiler works each address out again under its condition.
 #define IF_BELOW(x, y, instruction) \
   "{ .reg .pred below; setp.lt.u32 below, %" #x ", %" #y "; @below " instruction "; }"

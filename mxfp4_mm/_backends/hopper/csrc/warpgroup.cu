@@ -11,7 +11,7 @@
 #include "wgmma.cuh"
 
 constexpr u32 FRAGS_M = ROWS / FRAG_M, HALF = FRAGS_M / 2, FRAGS_N = COLUMNS / FRAG_N;
-constexpr u32 ROUNDERS = FRAGS_M > 4 ? FRAGS_M : 4, STAGES = 4, PREFETCHED_K_TILES = 8;
+constexpr u32 ROUNDERS = FRAGS_M > 4 ? FRAGS_M : 4, STAGES = 4, PREFETCHED_K_TILES = 2;
 typedef Sums Inbox[FRAGS_M][WARP];  // a warp's sums; the launch makes room for as many as are sent
 
 struct Warpgroup {
@@ -36,7 +36,7 @@ struct Warpgroup {
   const u32 own_frag = blockIdx.x * FRAGS_N + warp, frag = least(own_frag, p.n / FRAG_N - 1);
 
   DEVICE void run() {
-    if (warp < FRAGS_N && lane == 0 && blockIdx.y == 0)
+    if (warp < FRAGS_N && blockIdx.y == 0)
       prefetch_weights(p.b, p.scales, p.k, frag, k_tile0, least(k_tiles, PREFETCHED_K_TILES));
     await_previous_kernel(), let_next_kernel_start();
     if (warp < FRAGS_N) multiply_fragment();

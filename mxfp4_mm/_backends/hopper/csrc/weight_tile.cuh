@@ -19,21 +19,15 @@ struct Place {
   }
 };
 
-// The experts' weights follow one another. Their scales are padded to whole multiples of 256 rows.
-DEVICE u32 frags_before(u32 expert, u32 n) { return expert * (n / FRAG_N); }
-DEVICE u32 pairs_before(u32 expert, u32 n) { return expert * ceil_div(n, 256) * (128 / FRAG_N); }
-
 struct WeightTile {
   char b[FRAGS_N * B_K_TILE_BYTES];
   unsigned char scale_tiles[FRAGS_N / 2 * SCALE_TILE_BYTES];
 
   DEVICE static void prefetch(const Inputs& in, const Tile& tile, u32 k_tiles) {
     const Problem& p = in.p;
-    const u64 scale_pitch = ceil_div(p.k, 2 * K_TILE) * SCALE_TILE_BYTES;
     if (const u32 frag = tile.frag0 + in.warp; frag < p.n / FRAG_N)
-      prefetch_weights(p.b + u64(frags_before(tile.expert, p.n)) * (p.k * (FRAG_N / 2)),
-                       p.scales + pairs_before(tile.expert, p.n) * scale_pitch, p.k, frag,
-                       in.k_tile0, least(in.end_k_tile - in.k_tile0, k_tiles));
+      prefetch_weights(p.b + weights_before(tile.expert, p), p.scales + scales_before(tile.expert, p),
+                       p.k, frag, in.k_tile0, least(in.end_k_tile - in.k_tile0, k_tiles));
   }
 
   DEVICE void copy(const Inputs& in, Barrier& done, const Tile& tile, u32 k_tile) {
