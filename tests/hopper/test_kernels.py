@@ -210,6 +210,15 @@ def test_every_plan_for_the_inputs_gradient_is_exact(n, k, spread, counts):
         assert_same(out, expected, plan)
 
 
+def test_every_plan_rotates_by_a_matrix_of_signs_and_a_factor():
+    call = Call(83, 304, 1856, rotation=Rotation(32, torch.float32))
+    a, weight = operands(*call[:3])
+    matrix, weights = torch.randn(32, 32, device="cuda").sign() * 1025 / 4096, packed(weight)
+    rotated = (a.round_().reshape(-1, 32).double() @ matrix.double()).bfloat16().view(a.shape)
+    for plan in plans_of(call, (1,)):
+        assert_same(forced(plan, a, *weights, None, matrix), exact_gemm(rotated, *weights), plan)
+
+
 @pytest.mark.parametrize(("interleaved", "activations"), [(True, "mxfp4"), (False, "bf16")])
 def test_every_plan_for_a_layer_of_experts_is_right(interleaved, activations):
     layer, gate = test_experts.Layer("cuda"), test_experts.GPT_OSS._replace(interleaved=interleaved)

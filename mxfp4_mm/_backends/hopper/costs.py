@@ -10,6 +10,7 @@ from .launches import K_TILE
 # within one of the chip's groups of up to 18. It is no question to the driver, so that all GPUs of
 # one kind choose the same plans and give the same bits.
 _USABLE = {1: 1, 2: 1, 3: 0.89, 4: 0.91, 5: 0.84, 6: 0.78, 7: 0.8, 8: 0.85}
+_NARROWEST_ROTATION = 32
 _UNEVEN = 1.25  # the rows of a busy expert over the mean
 
 
@@ -112,4 +113,7 @@ def kind_of(plan: Plan, call: Call) -> str:
 
 def cost_of(plan: Plan, call: Call, units: int) -> float:
     """Leaving A unrounded saves too little to change which plan is the fastest."""
-    return COSTS[kind_of(plan, call)].of(work_of(plan, call, units))
+    cost = COSTS[kind_of(plan, call)].of(work_of(plan, call, units))
+    if call.rotation and not plan.kernel.startswith("pipelined"):  # every tile rotates A again
+        cost *= 1 + (0.08 + 0.002 * plan.rows) * (call.rotation.width / _NARROWEST_ROTATION) ** 2
+    return cost

@@ -16,7 +16,7 @@ DEVICE u64 scales_before(u32 expert, const Problem& p) {
 DEVICE void prefetch_to_l2(const char* from, u32 bytes) {
   constexpr u32 LINE = 128;
   constexpr bool BULK = false;
-  if (BULK) { if (threadIdx.x % WARP == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes)); } else
+  if (BULK) { if (threadIdx.x % WARP == 0) asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(u64(BRIEFLY))); } else
   _Pragma("unroll 1") for (u32 at = threadIdx.x % WARP * LINE; at < bytes; at += WARP * LINE)
     asm volatile("prefetch.global.L2 [%0];" ::"l"(from + at));
 }

@@ -6,12 +6,11 @@
 // divide k between them.
 #include "epilogues.cuh"
 #include "operands.cuh"
-#include "prefetch.cuh"
 #include "prologues.cuh"
 #include "wgmma.cuh"
 
 constexpr u32 FRAGS_M = ROWS / FRAG_M, HALF = FRAGS_M / 2, FRAGS_N = COLUMNS / FRAG_N;
-constexpr u32 ROUNDERS = FRAGS_M > 4 ? FRAGS_M : 4, STAGES = 4, PREFETCHED_K_TILES = 2;
+constexpr u32 ROUNDERS = FRAGS_M > 4 ? FRAGS_M : 4, STAGES = 4;
 typedef Sums Inbox[FRAGS_M][WARP];  // a warp's sums; the launch makes room for as many as are sent
 
 struct Warpgroup {
@@ -36,8 +35,6 @@ struct Warpgroup {
   const u32 own_frag = blockIdx.x * FRAGS_N + warp, frag = least(own_frag, p.n / FRAG_N - 1);
 
   DEVICE void run() {
-    if (warp < FRAGS_N && blockIdx.y == 0)
-      prefetch_weights(p.b, p.scales, p.k, frag, k_tile0, least(k_tiles, PREFETCHED_K_TILES));
     await_previous_kernel(), let_next_kernel_start();
     if (warp < FRAGS_N) multiply_fragment();
     else round_activations();
@@ -72,14 +69,14 @@ struct Warpgroup {
       next += STRIDE * 16;
     };
     load(0, first), load(1, first + STRIDE);
-    const auto changed = prologue.for_reuse();
+    if (rounder == 0) prologue.stage();
     set_up_barriers();
     for (u32 k_tile = first;;)
       UNROLLED (u32 slot = 0; slot < 2; ++slot, k_tile += STRIDE) {
         if (k_tile >= k_tiles) return;
         const u32 stage = k_tile % STAGES;
         if (k_tile >= STAGES) memory.drained[stage].wait(k_tile / STAGES - 1);
-        const Block items = operand_of(changed(values[slot]));
+        const Block items = operand_of(prologue.staged(values[slot]));
         UNROLLED (int i = 0; i < 4; ++i)
           memory.operand[stage][i / 2][row][(quarter * 2 + i % 2) ^ row % 8] = items[i];
         publish_shared(), __syncwarp();
@@ -131,7 +128,7 @@ struct Warpgroup {
     uint2 words[2] = {};
     auto load = [&](u32 slot, u32 k_tile) {
       if (k_tile < own_k_tiles)
-        words[slot] = *(const uint2*)next_scales, codes[slot] = *(const Array<Words, 2>*)next;
+        words[slot] = *(const uint2*)next_scales, codes[slot] = {read_once((const Words*)next), read_once((const Words*)next + 1)};
       next += B_K_TILE_BYTES, next_scales += (k_tile0 + k_tile) % 2 * SCALE_TILE_BYTES;
     };
     load(0, 0), load(1, 1), epilogue.prefetch(frag * FRAG_N), set_up_barriers();
