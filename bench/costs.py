@@ -23,7 +23,7 @@ from mxfp4_mm._backends.call import Call, Gate
 from mxfp4_mm._backends.gpu import Gpu
 from mxfp4_mm._backends.hopper import costs, plans
 from mxfp4_mm._backends.plan import Plan
-from mxfp4_mm._ops.experts import _OPERATION as EXPERTS
+from mxfp4_mm._ops.mixture import OPERATION as EXPERTS
 
 # For each call, its plans: the kind of constants, the work of each product, and microseconds.
 Times = list[list[tuple[str, list[costs.Work], float]]]

@@ -20,7 +20,7 @@ _finding = threading.Lock()
 def gpu_of(device: torch.device) -> Gpu | None:
     """None for the CPU outside `emulate()`."""
     emulator = sys.modules.get("mxfp4_mm.gfx950")  # a model on a GPU never imports it
-    chip = getattr(emulator, "current_chip", lambda: None)()
+    chip = emulator.current_chip(device) if emulator and hasattr(emulator, "current_chip") else None
     if chip is None and device.type == "cpu":
         return None
     with _finding:

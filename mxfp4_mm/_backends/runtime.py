@@ -34,7 +34,8 @@ class Runtime(ABC):
         # Each call runs these, and their public forms take several times as long.
         self.current_device: Callable[[], int] = torch._C._cuda_getDevice
         self.current_stream: Callable[[int], int] = torch._C._cuda_getCurrentRawStream
-        self.empty: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cuda
+        guards: Any = torch._C._dynamo.guards
+        self.empty: Callable[..., Tensor] = guards._empty_strided_cuda
         self.allocate: Callable[[int, int], int] = torch._C._cuda_cudaCachingAllocator_raw_alloc
         self.free: Callable[[int], object] = torch._C._cuda_cudaCachingAllocator_raw_delete
 

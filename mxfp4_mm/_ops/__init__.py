@@ -2,8 +2,8 @@
 
 from mxfp4_mm._backends.call import Gate
 
-from .experts import Projection, experts
-from .gemm import gemm
+from .dense import gemm
 from .grouped import grouped_gemm
+from .mixture import Projection, experts
 
 __all__ = ["Gate", "Projection", "experts", "gemm", "grouped_gemm"]

@@ -48,7 +48,7 @@ def input_gradient(
     dc: Tensor, b_shuffle: Tensor, b_scale_sh: Tensor, offsets: Tensor | None
 ) -> Tensor:
     """dc [..., n] times the weights [n, k], not transposed."""
-    da = _OPERATION.eagerly((dc, b_shuffle, b_scale_sh, offsets, None), ())
+    da = OPERATION.eagerly((dc, b_shuffle, b_scale_sh, offsets, None), ())
     return _OP(dc, b_shuffle, b_scale_sh, offsets) if da is None else da
 
 
@@ -72,10 +72,10 @@ def _backward(ctx: Any, dda: Tensor) -> tuple[Tensor | None, ...]:
     return torch.ops.mxfp4_mm.grouped_gemm(dda, *weights, offsets, None, "bf16"), None, None, None
 
 
-_OPERATION = Operation(("a", "b", "scales", "offsets", "c"), _describe, plain.input_gradient)
+OPERATION = Operation(("a", "b", "scales", "offsets", "c"), _describe, plain.input_gradient)
 _OP = define(
     "input_gradient(Tensor dc, Tensor b_shuffle, Tensor b_scale_sh, Tensor? offsets) -> Tensor",
-    _OPERATION,
+    OPERATION,
     lambda *tensors: ((*tensors, None), ()),
     _backward,
     lambda ctx, inputs, output: ctx.save_for_backward(*inputs[1:]),

@@ -31,7 +31,7 @@ def grouped_gemm(
     """
     checks.require_shuffled(b_shuffle, b_scale_sh)
     tensors = a, b_shuffle, b_scale_sh, offsets, bias, rotation, None
-    if (c := _OPERATION.eagerly(tensors, (activations,))) is not None:
+    if (c := OPERATION.eagerly(tensors, (activations,))) is not None:
         return c
     operands: dict[str, object] = {"a": a, "b_shuffle": b_shuffle, "b_scale_sh": b_scale_sh}
     checks.require_tensors(operands | {"offsets": offsets}, {"bias": bias, "rotation": rotation})
@@ -67,7 +67,7 @@ def _without_kernel(
 ) -> Tensor:
     if rotation is not None:  # of a width that no kernel takes, or on a CPU
         tensors = plain.rotated(a, rotation), b_shuffle, b_scale_sh, offsets, bias, None, None
-        return _OPERATION.run(tensors, (activations,))
+        return OPERATION.run(tensors, (activations,))
     c = a.new_zeros((len(a), b_shuffle.shape[1]))
     for expert, rows in plain.rows_of_experts(offsets, len(a)):
         own_bias = None if bias is None else bias[expert]
@@ -99,11 +99,11 @@ def _backward(ctx: Any, dc: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _NAMES = "a", "b", "scales", "offsets", "bias", "rotation", "c"
-_OPERATION = Operation(_NAMES, _describe, _without_kernel)
+OPERATION = Operation(_NAMES, _describe, _without_kernel)
 _OP = define(
     "grouped_gemm(Tensor a, Tensor b_shuffle, Tensor b_scale_sh, Tensor offsets,"
     ' Tensor? bias=None, str activations="mxfp4", Tensor? rotation=None) -> Tensor',
-    _OPERATION,
+    OPERATION,
     _arrange,
     _backward,
     _save,

@@ -3,7 +3,7 @@
 import torch
 
 from mxfp4_mm import _backends
-from mxfp4_mm._ops.gemm import _OPERATION as GEMM
+from mxfp4_mm._ops.dense import OPERATION as GEMM
 
 
 def gpu_of(device):

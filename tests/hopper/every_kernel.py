@@ -41,10 +41,10 @@ weights, _ = stacked(4, 80, 320)
 offsets = torch.tensor([1, -5, 140, 9999], dtype=torch.int32, device="cuda")
 a, dc = (torch.ones(150, size, dtype=torch.bfloat16, device="cuda") for size in (320, 80))
 for plan in plans_of(Call(150, 80, 320, experts=4), (1, 2)):
-    forced(plan, a, *weights, offsets, operation=grouped._OPERATION, options=("mxfp4",))
+    forced(plan, a, *weights, offsets, operation=grouped.OPERATION, options=("mxfp4",))
 for count, tensors in (4, (*weights, offsets)), (0, [x[0].clone() for x in weights]):
     for plan in plans_of(Call(150, 320, 80, "bf16", transposed=True, experts=count), (1,)):
-        forced(plan, dc, *tensors, operation=gradients._OPERATION, options=())
+        forced(plan, dc, *tensors, operation=gradients.OPERATION, options=())
 
 layer = Layer("cuda")
 for tokens in 1, 300:

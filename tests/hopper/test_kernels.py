@@ -15,7 +15,7 @@ from mxfp4_mm._backends.plan import Plan
 from mxfp4_mm._backends.tuner import trial_inputs
 from mxfp4_mm._exact import exact_gemm, round_once
 from mxfp4_mm._ops import gradients, grouped
-from mxfp4_mm._ops.experts import _OPERATION as EXPERTS
+from mxfp4_mm._ops.mixture import OPERATION as EXPERTS
 from tests.backends.support import assert_same, forced, gpu_of
 from tests.library import test_experts
 
@@ -190,7 +190,7 @@ def test_every_grouped_plan_is_exact(options):
     tensors = a, *weights, counts.cumsum(0).int(), bias
     for plan in plans_of(call):
         out = torch.full_like(expected, 7)
-        forced(plan, *tensors, operation=grouped._OPERATION, options=options[:1], out=out)
+        forced(plan, *tensors, operation=grouped.OPERATION, options=options[:1], out=out)
         assert_same(out, expected, plan)
 
 
@@ -206,7 +206,7 @@ def test_every_plan_for_the_inputs_gradient_is_exact(n, k, spread, counts):
     tensors, expected = (dc, *tensors), by_expert(dc, values, counts)
     for plan in plans_of(Call(m, k, n, "bf16", transposed=True, experts=experts)):
         out = torch.full_like(expected, 7)
-        forced(plan, *tensors, operation=gradients._OPERATION, options=(), out=out)
+        forced(plan, *tensors, operation=gradients.OPERATION, options=(), out=out)
         assert_same(out, expected, plan)
 
 

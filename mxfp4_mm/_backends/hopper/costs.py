@@ -29,7 +29,7 @@ class Work(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    count: float
+    number: float
     rows: float
     experts: float  # that have any rows
 
@@ -57,7 +57,7 @@ def work_of(plan: Plan, call: Call, units: int) -> Work:
     elif plan.options:
         most_resident = int(plan.options[0])
     tiles, usable = tiles_of(plan, call), int(units * _USABLE[plan.splits]) or 1
-    blocks = tiles.count * plan.splits
+    blocks = tiles.number * plan.splits
     resident = min(-(-blocks // usable), most_resident)
     rounds = blocks / (usable * resident)
     sizes = tiles.rows, plan.columns, plan.splits, k_tiles, resident * warps_along_k

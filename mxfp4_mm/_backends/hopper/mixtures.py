@@ -28,7 +28,10 @@ class _Layer:
         self.places = scratch.take(self.pairs * torch.int32.itemsize)
         gate = self.mixture.gate
         self.gate = float(gate.alpha), float(gate.limit), float(gate.offset)
-        self.gate_macros = {"GATE": gate.function.upper(), "INTERLEAVED": int(gate.interleaved)}
+        self.gate_macros: dict[str, int | str] = {
+            "GATE": gate.function.upper(),
+            "INTERLEAVED": gate.interleaved,
+        }
         self.index_type = _TYPES[self.mixture.index_dtype]
 
     def combine(self, outputs: Address, c: Address) -> Launch:

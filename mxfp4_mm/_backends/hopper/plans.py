@@ -81,7 +81,7 @@ def _of_product(call: Call, units: int, in_layer: bool = False) -> Iterator[Plan
         if is_by_warp or (call.experts and plan.rows > _MOST_GROUPED_SPLIT_ROWS):
             continue
         room = _MOST_ROUNDS * units * int(plan.options[0] if plan.options else 1)
-        for splits in range(2, min(int(room // tiles_of(plan, call).count), _MOST_SPLITS) + 1):
+        for splits in range(2, min(int(room // tiles_of(plan, call).number), _MOST_SPLITS) + 1):
             if cdiv(k_tiles, splits) * (splits - 1) < k_tiles:
                 yield plan._replace(splits=splits)
 

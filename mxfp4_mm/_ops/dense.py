@@ -34,7 +34,7 @@ def gemm(
     """
     checks.require_shuffled(b_shuffle, b_scale_sh)
     tensors = a, b_shuffle, b_scale_sh, bias, rotation, out
-    if (c := _OPERATION.eagerly(tensors, (activations, exact))) is not None:
+    if (c := OPERATION.eagerly(tensors, (activations, exact))) is not None:
         return c
     operands: dict[str, object] = {"a": a, "b_shuffle": b_shuffle, "b_scale_sh": b_scale_sh}
     checks.require_tensors(operands, {"out": out, "bias": bias, "rotation": rotation})
@@ -78,7 +78,7 @@ def _without_kernel(
 ) -> Tensor:
     if rotation is not None:  # of a width that no kernel takes, or on a CPU
         tensors = plain.rotated(a, rotation), b_shuffle, b_scale_sh, bias, None, None
-        return _OPERATION.run(tensors, (activations, exact))
+        return OPERATION.run(tensors, (activations, exact))
     c = cpu.multiply(a.reshape(-1, a.shape[-1]), b_shuffle, b_scale_sh, activations, bias)
     return c.view(*a.shape[:-1], len(b_shuffle))
 
@@ -106,14 +106,14 @@ def _backward(ctx: Any, dc: Tensor) -> tuple[Tensor | None, ...]:
     return da, None, None, d_bias, None, None, d_rotation
 
 
-_OPERATION = Operation(("a", "b", "scales", "bias", "rotation", "c"), _describe, _without_kernel)
+OPERATION = Operation(("a", "b", "scales", "bias", "rotation", "c"), _describe, _without_kernel)
 _OPERANDS = "Tensor a, Tensor b_shuffle, Tensor b_scale_sh"
 _OPTIONS = 'Tensor? bias=None, str activations="mxfp4", bool exact=True, Tensor? rotation=None'
 _GEMM = define(
     f"gemm({_OPERANDS}, {_OPTIONS}) -> Tensor",
-    _OPERATION,
+    OPERATION,
     lambda a, b_shuffle, b_scale_sh, *options: _arrange(a, b_shuffle, b_scale_sh, None, *options),
     _backward,
     _save,
 )
-_GEMM_OUT = define(f"gemm_out({_OPERANDS}, Tensor(a!) out, {_OPTIONS}) -> ()", _OPERATION, _arrange)
+_GEMM_OUT = define(f"gemm_out({_OPERANDS}, Tensor(a!) out, {_OPTIONS}) -> ()", OPERATION, _arrange)

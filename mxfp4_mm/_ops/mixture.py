@@ -44,7 +44,7 @@ def experts(
     tokens = hidden, top_k_index, top_k_weights
     tensors = *tokens, *up, *down
     if isinstance(gate, Gate):
-        output = _OPERATION.eagerly((*tensors, None), (activations, *gate))
+        output = OPERATION.eagerly((*tensors, None), (activations, *gate))
         if output is not None:
             return output
     names = "hidden", "top_k_index", "top_k_weights"
@@ -140,13 +140,13 @@ def _backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
 
 _OWN = "b", "scales", "bias", "rotation"
 _NAMES = "a", "index", "weights", *_OWN, *(f"down_{name}" for name in _OWN), "c"
-_OPERATION = Operation(_NAMES, _describe, _without_kernel)
+OPERATION = Operation(_NAMES, _describe, _without_kernel)
 _PROJECTION = "Tensor {0}_b_shuffle, Tensor {0}_b_scale_sh, Tensor? {0}_bias, Tensor? {0}_rotation"
 _OP = define(
     "experts(Tensor hidden, Tensor top_k_index, Tensor top_k_weights,"
     f" {_PROJECTION.format('up')}, {_PROJECTION.format('down')}, str activations,"
     " str gate, bool interleaved, float alpha, float limit, float offset) -> Tensor",
-    _OPERATION,
+    OPERATION,
     lambda *arguments: ((*arguments[:_TENSORS], None), arguments[_TENSORS:]),
     _backward,
     _save,
