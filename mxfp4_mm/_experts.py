@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from mxfp4_mm import _formats, _gates, _ops
+from mxfp4_mm import _formats, _gates, _ops, _parametrized
 from mxfp4_mm._backends import plain
 from mxfp4_mm._backends.call import MOST_EXPERTS
 from mxfp4_mm._formats import BLOCK, TILE_K, Activations
@@ -155,6 +155,8 @@ class MXFP4Experts(PackedLayer):
         """
         up, down = self._source(self._weights[0])(), self._source("down_proj")()
         _require_tokens(hidden_states, top_k_index, top_k_weights, up)
+        if "parametrizations" in self._modules:
+            return _parametrized.experts(self, hidden_states, top_k_index, top_k_weights)
         x = autocast(hidden_states)
         if not self.has_post_expert_norm:
             return self._mixed(x, top_k_index, top_k_weights, up, down)
@@ -209,13 +211,19 @@ class MXFP4Experts(PackedLayer):
 
     def _activated(self, up: Stacked, down: Stacked, dtype: torch.dtype, rows: Tensor) -> Tensor:
         rows = up.unpadded(rows, 1)
-        if isinstance(self.gate, _ops.Gate):
-            rows = plain.gated(rows, self.gate)
-        else:
-            rows = (self._plain_gate if self.gate is None else self.gate)(rows.to(dtype))
+        rows = self._gated(rows if isinstance(self.gate, _ops.Gate) else rows.to(dtype))
         if rows.ndim != 2 or rows.shape[1] != down.k:
             raise ValueError(f"gate gave the shape {list(rows.shape)}; it must be [rows, {down.k}]")
         return self._operand(rows, down, fuse=False)[0]
+
+    def _lists_weights(self) -> bool:
+        """peft looks for them without recursion too. A hook that offloads must not find them."""
+        return not getattr(vars(self).get("_hf_hook"), "offload", False)
+
+    def _gated(self, rows: Tensor) -> Tensor:
+        if isinstance(self.gate, _ops.Gate):
+            return plain.gated(rows, self.gate)
+        return (self._plain_gate if self.gate is None else self.gate)(rows)
 
     def _plain_gate(self, rows: Tensor) -> Tensor:
         own = self._as_plain()

@@ -53,6 +53,8 @@ class PackedLayer(nn.Module):
             self._parameters.update({weight: None, key_of(weight, "bias"): None})
 
     def _decoded(self, name: str) -> Tensor:
+        if name not in self._parameters:  # while torch adds or removes a parametrization
+            raise AttributeError(name)
         if torch.compiler.is_dynamo_compiling():  # it drops the decoding if nothing uses it
             return self._source(name)().decode(self._dtype).as_subclass(TracedWeight)
         weight: Any = self._parameters[name]
@@ -69,8 +71,11 @@ class PackedLayer(nn.Module):
     ) -> Iterator[tuple[str, nn.Parameter]]:
         """Tools that offload or shard ask without recursion, and must find only stored tensors."""
         for name, parameter in super().named_parameters(prefix, recurse, remove_duplicate):
-            if recurse or not isinstance(parameter, DecodedWeight):
+            if recurse or not isinstance(parameter, DecodedWeight) or self._lists_weights():
                 yield name, parameter
+
+    def _lists_weights(self) -> bool:
+        return False
 
     def _keys(self, *parts: str) -> list[str]:
         return [key_of(weight, part) for weight in self._weights for part in parts]

@@ -127,8 +127,12 @@ class MXFP4Linear(PackedLayer, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         buffers: Any = self._buffers  # nn.Module's own lookup is slow
         parameters: Any = self._parameters
-        if not torch.compiler.is_compiling() and type(parameters["weight"]) is not DecodedWeight:
-            raise RuntimeError("the weight of an MXFP4Linear was swapped for a plain tensor")
+        if "weight" not in parameters or (
+            not torch.compiler.is_compiling() and type(parameters["weight"]) is not DecodedWeight
+        ):
+            raise RuntimeError(
+                "the weight of an MXFP4Linear was parametrized, or swapped for a plain tensor"
+            )
         rotation = self._modules.get("input_rotation")
         return _linear(
             input,

@@ -52,7 +52,7 @@ def calibrate(
                     each.run_through(max(each.last_use.get(layer, -1) for layer in group))
             for layer in group:
                 new, own_notes = pending.pop(layer).packed(exact)
-                packed[name_of[layer]] = new.cpu()
+                packed[name_of[layer]] = packing.moved(new, torch.device("cpu"))
                 notes |= {name_of[layer] + part: note for part, note in own_notes.items()}
     return packed, notes
 
@@ -150,8 +150,7 @@ def _observing(pending: dict[nn.Module, Statistics], is_real: Tensor | None) -> 
         rows = [x.reshape(-1, x.shape[-1]) for x in (*args, *kwargs.values())]
         if is_real is not None and len(rows[0]) == len(is_real):
             rows = [x[is_real.to(x.device)] for x in rows]
-        with torch.autocast(rows[0].device.type, enabled=False):
-            pending[layer].add(*rows)
+        pending[layer].add(*rows)
 
     with contextlib.ExitStack() as hooks:
         for layer in pending:

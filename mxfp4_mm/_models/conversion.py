@@ -2,10 +2,9 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from tqdm import tqdm
 
 from mxfp4_mm import _formats
@@ -55,11 +54,11 @@ def convert(
     chosen, left = select(model, skip, include)
     for name, *_ in chosen:
         for weight in packing.weights(model.get_submodule(name)):
-            _require_values(name, weight)
+            packing.require_values(name, weight)
     calibrated: dict[str, nn.Module] = {}
     plainly_rounded: dict[str, str] = {}
     if calibration is not None:
-        first_names = [x[0] for x in chosen if layers.is_linear(model.get_submodule(x[0]))]
+        first_names = [names[0] for names in chosen]
         calibrated, plainly_rounded = calibrate(
             model, first_names, calibration, activations, exact, verbose
         )
@@ -76,17 +75,3 @@ def convert(
         lines += summary.grouped("Left", left, model)
         print(summary.packed("Converted", model, new), *lines, sep="\n", file=sys.stderr)
     return model
-
-
-def _require_values(name: str, weight: Any) -> None:
-    _formats.require_dtype(f"the weight of {name}", weight, _formats.VALUE_DTYPES)
-    if nn.parameter.is_lazy(weight) or weight.is_meta:
-        raise ValueError(
-            f"the weight of {name} has no values; load the model first, with nothing offloaded"
-        )
-    if not weight.numel():
-        raise ValueError(f"the weight of {name} is empty; name it in `skip`")
-    if weight.layout != torch.strided or type(weight.data) is not Tensor:
-        raise TypeError(
-            f"the weight of {name} is sparse, split or already quantised; name it in `skip`"
-        )

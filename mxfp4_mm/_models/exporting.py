@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -30,17 +31,18 @@ def export(model: Any, folder: str | os.PathLike[str], max_shard_size: int | str
     quantised = layers.named(model, MXFP4Linear)
     for name in quantised:
         state[f"{name}.weight_packed"] = state.pop(f"{name}.weight")
+    experts = _unstack_experts(model, state)
     # Servers know a model by the names that its makers stored. Those may join layers, though.
     original = naming.original_names(model)
     keeps_names = any(original(name) is None for name in quantised)
     # And transformers cannot stack plain experts again in a checkpoint of this format.
-    keeps_names |= any("experts" in key and x.ndim == 3 for key, x in state.items())
+    keeps_names |= bool(layers.experts(model))
 
     def spellings(names: list[str]) -> list[str]:
         stored = [] if keeps_names else filter(None, map(original, names))
         return list(dict.fromkeys([*names, *stored]))
 
-    config = _quantization_config(model, settings, spellings)
+    config = _quantization_config(model, settings, spellings, experts)
     config["transform_config"] = _transforms(settings, state, spellings)
     with (
         _untied(model, state),
@@ -73,34 +75,64 @@ def _require_expressible(model: Any) -> None:
         raise TypeError(f"model is a {type(model).__name__}; it must be a transformers model")
     if not layers.named(model, layers.QUANTISED):
         raise ValueError("the model has no MXFP4 layer; convert it first")
-    for name in layers.named(model, MXFP4Experts):
-        raise _inexpressible(f"the stacked experts {name}")
     for name in layers.named(model, ScaledActivation):
         raise _inexpressible(f"the scales of {name}")
     for name, layer in layers.named(model, MXFP4Linear).items():
         if layer.was_conv1d:
             raise _inexpressible(f"{name}, which is a Conv1D in its model")
-        if layer.in_features % BLOCK:
-            raise _inexpressible(
-                f"{name}, whose {layer.in_features} inputs are no multiple of {BLOCK}; name it in "
-                "convert's `skip`"
-            )
+        _require_whole_blocks(name, layer.in_features)
+
+
+def _require_whole_blocks(name: str, k: int) -> None:
+    if k % BLOCK:
+        raise _inexpressible(
+            f"{name}, whose {k} inputs are no multiple of {BLOCK}; name it in convert's `skip`"
+        )
 
 
 def _inexpressible(what: str) -> ValueError:
     return ValueError(f"compressed-tensors cannot express {what}")
 
 
-def _quantization_config(model: Any, settings: Any, spellings: Spellings) -> dict[str, Any]:
+def _unstack_experts(model: Any, state: dict[str, Tensor]) -> set[str]:
+    """The format knows only linear layers, so store those of each expert. Returns their modules."""
+    found, parts_of = layers.named(model, MXFP4Experts), naming.experts_layers(model)
+    for name, layer in found.items():
+        if saved.rotations_of(layer):
+            raise _inexpressible(f"the rotations of the experts {name}, which calibrated W4A4 has")
+        for weight in layer._weights:
+            key, k = f"{name}.{weight}", layer._sizes[weight][1]
+            if not (parts := parts_of(key)) or layer.has_bias or layer.is_transposed:
+                raise _inexpressible(f"{name}, as this model keeps its experts in one tensor")
+            _require_whole_blocks(key, k)
+            for ending, stored in (("", "weight_packed"), ("_scale", "weight_scale")):
+                for index, rows in enumerate(state.pop(key + ending)):
+                    for part, own in zip(parts, rows.chunk(len(parts)), strict=True):
+                        state[f"{part.replace('*', str(index))}.{stored}"] = own.clone()
+    return set(found)
+
+
+def _quantization_config(
+    model: Any, settings: Any, spellings: Spellings, experts: set[str]
+) -> dict[str, Any]:
     """The commonest recipe is given for all linear layers, as servers join and rename some."""
+    plain_experts = layers.experts(model)
     by_recipe: dict[str, list[str]] = defaultdict(list)
     for group in settings["groups"]:
         by_recipe[group["activations"]] += group["layers"]
+
+    def targets(names: list[str]) -> list[str]:
+        inside = spellings([name for name in names if name in experts or name in plain_experts])
+        whole = spellings(
+            [name for name in names if name not in experts and name not in plain_experts]
+        )
+        return whole + [rf"re:{re.escape(name)}\." for name in inside]
+
     values = MXFP4 | {"scale_dtype": "torch.uint8"}
     groups = {
         f"group_{index}": {
             "format": PACKED,
-            "targets": spellings(by_recipe[recipe]) if index else ["Linear"],
+            "targets": targets(by_recipe[recipe]) if index else ["Linear"],
             "weights": values | {"dynamic": False},
             "input_activations": values | {"dynamic": True} if recipe == "mxfp4" else None,
             "output_activations": None,
@@ -119,7 +151,7 @@ def _quantization_config(model: Any, settings: Any, spellings: Spellings) -> dic
         "format": PACKED,
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": spellings(plain),
+        "ignore": targets([*plain, *plain_experts]),
         "kv_cache_scheme": None,
         "sparsity_config": {},
     }

@@ -11,8 +11,9 @@ from mxfp4_mm import _formats
 from mxfp4_mm._formats import BLOCK
 
 _GRID = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_SHRINKAGE = 0.25  # gave the least error on unseen text, from 32 to 2,048 tokens
 _DAMPING = 0.01  # of the mean square of the inputs
-_SHRINKAGE = 0.25
+_SILENT = 1e-6  # of that mean square too
 _STRIDE = 128  # inputs whose corrections for all earlier ones come from one matrix product
 
 
@@ -50,12 +51,23 @@ def _feedback(moments: Tensor, order: Tensor, tokens: Tensor) -> Tensor:
     diagonal = moments.diagonal(dim1=-2, dim2=-1)
     mean = diagonal.mean(-1, keepdim=True).clamp_(min=torch.finfo(moments.dtype).tiny)
     moments /= mean[..., None]
+    chance = _share_of_chance(moments, tokens)
     # With few tokens for its size, much of the correlation is chance, and is trusted less.
     diagonal += _DAMPING + _SHRINKAGE * k / tokens[..., None] * diagonal.clamp(max=1)
+    diagonal *= 1 + chance.square() / (1 - chance)
     while (factored := torch.linalg.cholesky_ex(moments)).info.any():  # by rounding errors
         diagonal *= 1.1
     lower = factored.L
     return lower.div_(lower.diagonal(dim1=-2, dim2=-1)[..., None, :].clone()).flip(-2, -1).mT
+
+
+def _share_of_chance(moments: Tensor, tokens: Tensor) -> Tensor:
+    """How much of the inputs' squared correlations unrelated inputs would show too."""
+    diagonal = moments.diagonal(dim1=-2, dim2=-1)
+    is_live = diagonal > _SILENT
+    inverse, live = diagonal.reciprocal().where(is_live, 0), is_live.sum(-1, keepdim=True)
+    squares = (inverse[..., None, :] @ moments.square() @ inverse[..., None]).squeeze(-1) - live
+    return (live * (live - 1) / tokens[..., None] / squares.clamp(min=_SILENT)).clamp(max=0.99)
 
 
 def _scales(weight: Tensor, energy: Tensor) -> Tensor:

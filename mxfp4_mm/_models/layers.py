@@ -48,7 +48,7 @@ def has_own_forward(layer: nn.Module) -> bool:
         return True
     owner = next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
     if is_plain_experts(layer):  # the interface wraps the class's forward
-        return not hasattr(owner.forward, "__wrapped__")
+        return not hasattr(vars(owner)["forward"], "__wrapped__")
     # Falcon's class only spells the same product in another way.
     return owner is not nn.Linear and owner.__name__ not in ("Conv1D", "FalconLinear")
 

@@ -10,6 +10,8 @@ from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
     PrefixChange,
     WeightConverter,
     WeightRenaming,
@@ -63,20 +65,26 @@ def stored_layers(model: Any, tensors: Tensors, of_experts: Iterable[str] = ()) 
     for key in keys:
         stored_name, _, last = key.rpartition(".")
         if last not in _WEIGHT_NAMES:
+            if tensors.is_float(key) and len(tensors.shapes[key]) > 1:  # it may become a weight
+                reshaped.update(_targets(*rename(key)))
             continue
         renamed, converter = rename(f"{stored_name}.weight")
         if converter and tensors.scales_of(stored_name):
             raise unsupported(
                 f"a quantised layer that transformers splits or joins ({stored_name})"
             )
-        parts = converter.target_patterns if converter else [""]
-        targets = [renamed.replace(parts[0], part) for part in parts]
+        targets = _targets(renamed, converter)
         stored_names |= dict.fromkeys(targets, stored_name)
         reshaped.update(targets if converter else ())
     return [
         Layer(name, stored_names.get(key := f"{name}.weight", name), module, key in reshaped)
         for name, module in modules.items()
     ]
+
+
+def _targets(renamed: str, converter: WeightConverter | None) -> list[str]:
+    parts = converter.target_patterns if converter else [""]
+    return [renamed.replace(parts[0], part) for part in parts]
 
 
 def original_names(model: Any) -> Callable[[str], str | None]:
@@ -91,3 +99,32 @@ def original_names(model: Any) -> Callable[[str], str | None]:
         return None if pattern else renamed.removesuffix(".weight")
 
     return original
+
+
+def only_stacks(converter: WeightConverter | None) -> bool:
+    """Whether the step stacks each expert's layers, gate above up, and does no more."""
+    steps = [
+        (type(step), getattr(step, "dim", None)) for step in getattr(converter, "operations", ())
+    ]
+    stack, join = (MergeModulelist, 0), (Concatenate, 1)
+    return steps in ([stack], [stack, join])
+
+
+def experts_layers(model: Any) -> Callable[[str], list[str] | None]:
+    """The function from a stacked weight's name to those of the linear layers that make it up.
+
+    They have `*` for the expert's index. It gives None if the model is not stored in that way.
+    """
+    steps: list[Any] = get_model_conversion_mapping(model, add_legacy=False)
+    steps = [
+        x.reverse_transform() for x in steps if isinstance(x, WeightConverter) and only_stacks(x)
+    ]
+
+    def parts(weight_name: str) -> list[str] | None:
+        renamed, pattern = rename_source_key(weight_name, [], steps)
+        if pattern is None:
+            return None
+        targets = next(step.target_patterns for step in steps if pattern in step.source_patterns)
+        return [renamed.replace(targets[0], target).removesuffix(".weight") for target in targets]
+
+    return parts

@@ -121,8 +121,8 @@ def _add_bare_layers(assembly: Assembly, found: Sequence[Layer]) -> None:
                 tensors.claim(f"{name}.{key}", layer.get_buffer(key).shape, BYTES)
             keys = [key for key in _BARE_KEYS if f"{name}.{key}" in tensors.dtypes]
             layer.load_state_dict({key: tensors.read(f"{name}.{key}") for key in keys}, assign=True)
-            if hasattr(layer, "input_rotation"):
-                assembly.rotations[names[0]] = layer.input_rotation
+            if rotation := getattr(layer, "input_rotation", None):
+                assembly.rotations[names[0]] = rotation
             options = LayerOptions(layer.activations, layer.exact)
             assembly.add_linear(
                 names, options, functools.partial(_shuffled, functools.partial(_share_of, layer))

@@ -17,6 +17,7 @@ from mxfp4_mm._models import (
     dequantising,
     layers,
     optional,
+    packing,
     prequantised,
     saved,
     saving,
@@ -59,7 +60,7 @@ class Quantizer(HfQuantizer):
         elif isinstance(config, MXFP4Config):
             is_readable = all(file.endswith(".safetensors") for file in files)
             self._assembly = Assembly(model, Tensors(files if is_readable else ()))
-            self._left = unquantised.prepare(self._assembly, config)
+            self._selection = unquantised.prepare(self._assembly, config)
         else:
             raise TypeError("to quantise while loading, quantization_config must be an MXFP4Config")
         self._assembly.start(allow_unused=not self.pre_quantized)
@@ -82,9 +83,14 @@ class Quantizer(HfQuantizer):
             vars(config).pop("quantization_config", None)
             vars(config).pop("_is_quantized", None)  # some models would compute in another way
         vars(model).pop("hf_quantizer")
+        options: Any = self.quantization_config
+        for names in () if self.pre_quantized else self._selection.chosen:
+            for weight in packing.weights(model.get_submodule(names[0])):
+                packing.require_values(names[0], weight)
+            packing.swap(model, names, None, options.activations, options.exact)
         adopt(model)
-        if getattr(self.quantization_config, "verbose", False):
-            lines = summary.grouped("Left", self._left, model)
+        if not self.pre_quantized and options.verbose:
+            lines = summary.grouped("Left", self._selection.left, model)
             print(summary.packed("Converted", model), *lines, sep="\n", file=sys.stderr)
         return model
 

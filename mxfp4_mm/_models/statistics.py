@@ -1,18 +1,25 @@
 """What calibration learns of one layer's inputs, and the packed layer that follows from it."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from mxfp4_mm import _formats
+from mxfp4_mm._experts import MXFP4Experts, is_plain_experts, plain_weights
 from mxfp4_mm._formats import BLOCK, Activations
+from mxfp4_mm._layer import key_of
 from mxfp4_mm._linear import MXFP4Linear, is_conv1d, linear_weight
 from mxfp4_mm._models import gptq, packing
-from mxfp4_mm._rotation import hadamard
+from mxfp4_mm._rotation import Rotation, hadamard
+from mxfp4_mm._stacked import Quantized
 
 _FEWEST_TOKENS = 32
 _INPUTS_PER_TOKEN = 16  # a wide layer needs at least one token for so many of its inputs
+
+_MOMENTS_AT_ONCE = 1 << 26  # values, of all the experts that are fitted together
 
 
 class Statistics(Protocol):
@@ -24,7 +31,8 @@ class Statistics(Protocol):
 
 
 def statistics_for(layer: nn.Module, activations: Activations) -> Statistics:
-    return _LinearStatistics(layer, activations)
+    kind = _ExpertsStatistics if is_plain_experts(layer) else _LinearStatistics
+    return kind(layer, activations)
 
 
 class Moments:
@@ -36,7 +44,8 @@ class Moments:
 
     def add(self, x: Tensor) -> None:
         x = x.float()
-        self.sum = x.T @ x if self.sum is None else self.sum.addmm_(x.T, x)
+        with torch.autocast(x.device.type, enabled=False):
+            self.sum = x.T @ x if self.sum is None else self.sum.addmm_(x.T, x)
         self.tokens += len(x)
 
     def shortcoming(self) -> str | None:
@@ -62,7 +71,12 @@ def fitted(weights: Tensor, moments: list[Moments], rotation: Tensor | None) -> 
 
 def rotated(x: Tensor, rotation: Tensor) -> Tensor:
     """The matrix is orthogonal, so a weight and its input are multiplied by the same one."""
-    return (x.unflatten(-1, (-1, len(rotation))) @ rotation.to(x.device)).flatten(-2)
+    with torch.autocast(x.device.type, enabled=False):
+        return (x.unflatten(-1, (-1, len(rotation))) @ rotation.to(x.device)).flatten(-2)
+
+
+def _rotation_for(k: int, activations: Activations) -> Rotation | None:
+    return hadamard(BLOCK) if activations == "mxfp4" and not k % BLOCK else None
 
 
 class _LinearStatistics:
@@ -78,7 +92,7 @@ class _LinearStatistics:
         if reason := self._moments.shortcoming():
             return packing.rounded(self._linear, activations, exact), {"": reason}
         k = weight.shape[1]
-        rotation = hadamard(BLOCK) if activations == "mxfp4" and not k % BLOCK else None
+        rotation = _rotation_for(k, activations)
         values = fitted(weight[None], [self._moments], rotation.matrix if rotation else None)[0]
         layer = MXFP4Linear.from_quantized(
             *_formats.quantize_padded(values),
@@ -91,3 +105,69 @@ class _LinearStatistics:
         if rotation:
             layer.input_rotation = rotation
         return layer, {}
+
+
+class _ExpertsStatistics:
+    """Keeps the tokens and their routing, which take far less room than every expert's moments."""
+
+    def __init__(self, experts: Any, activations: Activations) -> None:
+        self._experts, self._activations = experts, activations
+        self._calls: list[tuple[Tensor, Tensor]] = []
+        self._rounded: dict[str, set[int]] = defaultdict(set)  # experts, by the reason
+
+    def add(self, *inputs: Tensor) -> None:
+        hidden = next(x for x in inputs if x.is_floating_point())
+        index = next(x for x in inputs if not x.is_floating_point())
+        self._calls.append((hidden.clone(), index.clone()))
+
+    def packed(self, exact: bool) -> tuple[nn.Module, dict[str, str]]:
+        layer = MXFP4Experts._in_place_of(self._experts, self._activations)
+        weights = plain_weights(self._experts)
+        first = next(iter(weights))
+        count = len(weights[first])
+        if all(reason := self._moments(first, expert).shortcoming() for expert in range(count)):
+            return packing.rounded(self._experts, self._activations, exact), {"": str(reason)}
+        for name, weight in weights.items():
+            rotation = _rotation_for(weight.shape[2], self._activations)
+            layer._hold(name, self._each_expert(name, weight, rotation), weight.device)
+            if rotation:
+                setattr(layer, key_of(name, "input_rotation"), rotation)
+        layer._renew_weight()
+        return layer, {
+            f".{i}": reason for reason, own in self._rounded.items() for i in sorted(own)
+        }
+
+    def _each_expert(
+        self, name: str, weight: Tensor, rotation: Rotation | None
+    ) -> Iterator[Quantized]:
+        """GPTQ takes a step for each input, so it fits as many experts at once as there is room."""
+        matrix = rotation.matrix if rotation else None
+        for group in torch.arange(len(weight)).split(1 + _MOMENTS_AT_ONCE // weight.shape[2] ** 2):
+            moments = {expert: self._moments(name, expert) for expert in group.tolist()}
+            for expert in group.tolist():
+                if reason := moments[expert].shortcoming():
+                    self._rounded[reason].add(expert)
+                    del moments[expert]
+            values = fitted(weight[[*moments]], [*moments.values()], matrix) if moments else ()
+            chosen = dict(zip(moments, values, strict=True))
+            for expert in group.tolist():
+                if (own := chosen.get(expert)) is None:
+                    own = (
+                        weight[expert]
+                        if matrix is None
+                        else rotated(weight[expert].float(), matrix)
+                    )
+                yield _formats.quantize_padded(own)
+
+    def _moments(self, name: str, expert: int) -> Moments:
+        experts, weights = self._experts, plain_weights(self._experts)
+        moments, first = Moments(weights[name].shape[2]), next(iter(weights))
+        if not self._calls:
+            return moments
+        rows = torch.cat([hidden[(index == expert).any(1)] for hidden, index in self._calls])
+        if name != first:
+            bias = getattr(experts, key_of(first, "bias"))[expert] if experts.has_bias else None
+            rows = nn.functional.linear(rows.to(weights[first]), weights[first][expert], bias)
+            rows = experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
+        moments.add(rows)
+        return moments

@@ -30,7 +30,7 @@ def grouped(verb: str, reasons: Mapping[str, str], model: nn.Module | None = Non
     """A line for each reason and kind of name. With the model, it also gives their size."""
     alike = defaultdict(list)
     for name, reason in reasons.items():
-        alike[re.sub(r"\b\d+\b", "*", name), re.sub(r"\b\d+\b", "*", reason)].append(name)
+        alike[re.sub(r"\b\d+\b", "*", name), re.sub(r"(?<=\.)\d+\b", "*", reason)].append(name)
     lines = []
     for (pattern, reason), names in alike.items():
         if len(names) == 1:

@@ -6,27 +6,30 @@ from typing import Any
 import torch
 
 from mxfp4_mm._linear import is_conv1d
-from mxfp4_mm._models import layers
+from mxfp4_mm._models import stored_experts, unquantised_experts
 from mxfp4_mm._models.assembly import Assembly
 from mxfp4_mm._models.checkpoint import FLOATS, LayerOptions, Tensors
 from mxfp4_mm._models.config import MXFP4Config
-from mxfp4_mm._models.naming import stored_layers
-from mxfp4_mm._models.selection import select
+from mxfp4_mm._models.naming import renamer, stored_layers
+from mxfp4_mm._models.selection import Selection, select
 from mxfp4_mm._models.splitting import Share
 from mxfp4_mm._weight import Packed
 
 
-def prepare(assembly: Assembly, config: MXFP4Config) -> dict[str, str]:
-    """Choose the layers as `convert` would, and return the reasons for leaving the others."""
+def prepare(assembly: Assembly, config: MXFP4Config) -> Selection:
+    """Choose the layers as `convert` would. Those still chosen must be converted after loading."""
     model, tensors = assembly.model, assembly.tensors
     chosen, left = select(model, config.skip, config.include)
+    experts = {each.layer.name: each for each in stored_experts.find(model, tensors)}
     found = {layer.name: layer for layer in stored_layers(model, tensors)}
+    rename, later = renamer(model), []
     ties = [set(pair) for pair in model.all_tied_weights_keys.items()]
     options = LayerOptions(config.activations, config.exact)
     for names in chosen:
         layer = found[names[0]]
-        if not layers.is_linear(layer.module):
-            left[layer.name] = "experts, which only `convert` packs"
+        if layer.name in experts:
+            if not unquantised_experts.add(assembly, experts[layer.name], options, rename):
+                later.append(names)
             continue
         own = [f"{name}.weight" for name in names]
         tied = [key for pair in ties if not pair.isdisjoint(own) for key in sorted(pair - {*own})]
@@ -47,7 +50,7 @@ def prepare(assembly: Assembly, config: MXFP4Config) -> dict[str, str]:
             dtype = torch.float32 if assembly.keeps_float32(own[0]) else weight.dtype
             read = functools.partial(_quantised, tensors, key, dtype, is_conv1d(layer.module))
             assembly.add_linear(names, options, read)
-    return left
+    return Selection(later, left)
 
 
 def _is_needed_plain(tied: list[str], chosen: list[list[str]]) -> bool:

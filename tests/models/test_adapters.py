@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from mxfp4_mm import convert, load_pretrained
+from tests.models import architectures
 from tests.models.support import INPUT_IDS, ROOT, logits, quantised, tiny
 
 
@@ -86,6 +87,35 @@ def test_an_adapter_merges_only_into_the_dequantised_model(kind, adapter_first, 
     model.merge_and_unload().save_pretrained(tmp_path)
     assert "quantization_config" not in (tmp_path / "config.json").read_text()
     assert_close(type(base).from_pretrained(tmp_path), expected)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "activations"), [("mixtral", "bf16"), ("gpt_oss", "bf16"), ("mixtral", "mxfp4")]
+)
+def test_an_adapter_on_experts_trains_loads_and_merges(model_type, activations, tmp_path):
+    base = convert(architectures.build(model_type), activations=activations, verbose=False)
+    base.save_pretrained(tmp_path / "base")
+    before = logits(base)
+    on_experts = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    options = {} if model_type == "mixtral" else on_experts | {"target_modules": []}
+    model = peft.get_peft_model(base, lora(**options))
+    if activations == "bf16":  # W4A4 magnifies a difference in the last bit
+        assert_close(model, before)
+    first, *_, last = train(model, 4)
+    assert last < first - 0.05
+    learnt = [p for name, p in model.named_parameters() if "experts" in name and "lora_B" in name]
+    assert len(learnt) == 4
+    assert all(p.any() for p in learnt)
+    expected = logits(model)
+    model.save_pretrained(tmp_path / "adapter")
+    loaded = load_pretrained(tmp_path / "base")
+    loaded.load_adapter(tmp_path / "adapter")
+    assert_close(loaded, expected)
+    if activations == "bf16":
+        model.dequantize()
+        merged = model.merge_and_unload()
+        assert repr(merged) == repr(architectures.build(model_type))
+        assert_close(merged, expected)
 
 
 def test_dequantize_folds_rotations_into_plain_trainable_weights():

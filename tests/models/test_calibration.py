@@ -34,6 +34,14 @@ def test_it_lowers_the_error_on_other_inputs(k, activations, gain):
     assert hasattr(model[0], "input_rotation") == (activations == "mxfp4")
 
 
+def test_correlations_that_are_mere_chance_do_no_harm():
+    plain = nn.Sequential(nn.Linear(128, 256))
+    rounded = convert(copy.deepcopy(plain))
+    model = convert(copy.deepcopy(plain), calibration=torch.randn(128, 128))
+    errors = [(each[0].weight - plain[0].weight).norm() for each in (model, rounded)]
+    assert errors[0] < 1.02 * errors[1]
+
+
 def test_gptq_on_a_stack_of_weights_treats_each_alone():
     weights, x = torch.randn(2, 8, 160), torch.stack([correlated(300, 160), torch.randn(300, 160)])
     arguments = weights, x.mT @ x, torch.tensor([300, 300])
@@ -44,7 +52,8 @@ def test_gptq_on_a_stack_of_weights_treats_each_alone():
 
 
 @pytest.mark.parametrize(
-    ("kind", "activations"), [("llama", "mxfp4"), ("gpt2", "bf16"), ("t5", "bf16")]
+    ("kind", "activations"),
+    [("llama", "mxfp4"), ("gpt2", "bf16"), ("t5", "bf16"), ("mixtral", "mxfp4")],
 )
 def test_a_calibrated_model_is_closer_to_the_plain_one_and_comes_back(kind, activations, tmp_path):
     plain = tiny(kind, torch.float32)
@@ -65,6 +74,38 @@ def test_a_model_that_always_keeps_a_cache_is_calibrated_too(capsys):
     said = capsys.readouterr().err
     assert "Converted 12 layers" in said
     assert "Plainly rounded" not in said
+
+
+@pytest.mark.parametrize(("model_type", "activations"), [("gpt_oss", "bf16"), ("mixtral", "mxfp4")])
+def test_each_expert_is_fitted_to_its_own_tokens_or_plainly_rounded(
+    model_type, activations, capsys
+):
+    experts = architectures.build(model_type).model.layers[0].mlp.experts
+    for parameter in experts.parameters():
+        nn.init.normal_(parameter, std=0.1)
+
+    class Mixture(nn.Module):
+        def forward(self, x, index):
+            return self.experts(x, index, torch.ones(index.shape))
+
+    plain, index = Mixture(), torch.randint(3, (1024, 1))  # the fourth expert gets no token
+    plain.experts = experts
+
+    def inputs():  # each expert's lie in other directions
+        return {
+            "x": correlated(1024, 64).gather(1, (torch.arange(64) + 9 * index) % 64),
+            "index": index,
+        }
+
+    rounded = convert(copy.deepcopy(plain), activations=activations, verbose=False)
+    model = convert(copy.deepcopy(plain), activations=activations, calibration=inputs())
+    assert "Plainly rounded experts.3: too few tokens" in capsys.readouterr().err
+    given = inputs()
+    errors = [(each(**given) - plain(**given)).norm() for each in (model, rounded)]
+    assert errors[0] < 0.85 * errors[1]
+    given["index"] = index * 0 + 3
+    errors = [(each(**given) - plain(**given)).norm() for each in (model, rounded)]
+    assert errors[0] < 1.2 * errors[1]
 
 
 def test_padding_counts_for_nothing():

@@ -120,8 +120,9 @@ def test_an_included_head_stays_untied(kind):
     assert torch.equal(logits(model), expected)
 
 
-def test_a_converted_model_can_be_offloaded():
-    model = convert(tiny("llama"), verbose=False)
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_a_converted_model_can_be_offloaded(kind):
+    model = convert(tiny(kind), verbose=False)
     expected = logits(model)
     assert torch.equal(logits(cpu_offload(model, "cpu")), expected)
 

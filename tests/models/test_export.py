@@ -5,6 +5,7 @@ import json
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from mxfp4_mm import convert, export, load_pretrained
@@ -16,6 +17,12 @@ TOKENS = torch.randint(96, (4, 32), generator=torch.Generator().manual_seed(0))
 
 def llama(**options):
     return convert(tiny("llama", intermediate_size=96), verbose=False, **options)
+
+
+def qwen():
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "num_attention_heads": 4}
+    config = transformers.Qwen3MoeConfig(**sizes, vocab_size=96, num_hidden_layers=1, num_experts=8)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
 def with_other_rotations():
@@ -35,7 +42,9 @@ MODELS = {
     "tied head": lambda: convert(tiny("llama"), include="lm_head", skip="down_proj"),
     "renamed": lambda: convert(tiny("llava"), skip="vision_tower"),
     "joined": lambda: convert(tiny("nomic"), skip="k_proj"),
-    "mixture": lambda: convert(tiny("mixtral"), skip="experts"),
+    "mixture": lambda: convert(tiny("mixtral")),
+    "some experts": lambda: convert(tiny("mixtral"), skip="layers.0.mlp"),
+    "experts' own recipe": lambda: convert(convert(qwen(), skip="experts", activations="mxfp4")),
 }
 
 
@@ -70,6 +79,8 @@ def test_tensors_have_the_names_that_servers_know(exported):
     ).keys()
     settings = json.loads((folder / "config.json").read_text())["quantization_config"]
     assert {"lm_head", "language_model.lm_head"} < set(settings["ignore"])
+    tensors = load_file(exported["mixture"][0] / "model.safetensors")
+    assert "model.layers.1.block_sparse_moe.experts.1.w3.weight_packed" in tensors
 
 
 @pytest.mark.parametrize(
@@ -81,6 +92,12 @@ def test_tensors_have_the_names_that_servers_know(exported):
         (lambda: convert(tiny("gpt2")), ValueError, "c_attn, which is a Conv1D"),
         (lambda: convert(tiny("t5"), include="lm_head"), ValueError, "always ties it"),
         (lambda: load_pretrained(CHECKPOINTS / "quark-awq"), ValueError, "scales of .*act_fn"),
+        (lambda: load_pretrained(CHECKPOINTS / "gpt-oss"), ValueError, "experts in one tensor"),
+        (
+            lambda: convert(tiny("mixtral"), activations="mxfp4", calibration=TOKENS),
+            ValueError,
+            "the rotations of the experts",
+        ),
         (lambda: peft.get_peft_model(llama(), peft.LoraConfig()), ValueError, "has an adapter"),
     ],
 )

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 
 SIZES = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 1, "vocab_size": 96}
 SIZES |= {"num_attention_heads": 8, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64}
 
 
 def plain(model_type="llama", **settings):
@@ -38,6 +39,10 @@ MODELS = {
     "joined": lambda: convert(plain("phi3")),
     "rotated": lambda: rotated(32),
     "plain": plain,
+    "mixture": lambda: convert(plain("mixtral", **EXPERTS)),
+    # transformers has no plan for this one's attention, which each rank would hold whole.
+    "mixture with biases": lambda: convert(plain("gpt_oss", **EXPERTS), skip="self_attn"),
+    "plain mixture": lambda: plain("mixtral", **EXPERTS),
     "cut block": lambda: convert(plain(intermediate_size=96)),
     "cut rotation": lambda: rotated(512),
 }

@@ -4,7 +4,8 @@ import pytest
 import torch
 import transformers
 
-from mxfp4_mm import MXFP4Config, convert, load_pretrained
+from mxfp4_mm import MXFP4Config, MXFP4Experts, convert, load_pretrained
+from tests.models import architectures
 from tests.models.support import logits, quantised, tiny
 
 
@@ -17,7 +18,8 @@ from tests.models.support import logits, quantised, tiny
         ("t5", torch.float32, torch.float16, {}),  # keeps some layers in float32
         ("llava", torch.bfloat16, "auto", {}),  # renames
         ("nomic", torch.bfloat16, "auto", {"skip": "q_proj"}),  # splits
-        ("mixtral", torch.bfloat16, "auto", {"skip": "experts"}),  # stacks
+        ("mixtral", torch.bfloat16, "auto", {"skip": "layers.0.mlp"}),  # stacks
+        ("mixtral", torch.float32, torch.bfloat16, {"activations": "mxfp4"}),
     ],
 )
 def test_it_gives_converts_logits_and_summary(kind, stored, loaded, options, tmp_path, capsys):
@@ -37,13 +39,24 @@ def test_it_gives_converts_logits_and_summary(kind, stored, loaded, options, tmp
     assert torch.equal(logits(load_pretrained(tmp_path / "saved")), logits(expected))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral"])
 def test_a_pickled_checkpoint_is_quantised_too(kind, tmp_path):
     plain = tiny(kind)
     plain.config.save_pretrained(tmp_path)
     torch.save(plain.state_dict(), tmp_path / "pytorch_model.bin")
     model = type(plain).from_pretrained(tmp_path, quantization_config=MXFP4Config())
     assert torch.equal(logits(model), logits(convert(type(plain).from_pretrained(tmp_path))))
+
+
+@pytest.mark.parametrize("model_type", ["gpt_oss", "ergo", "qwen3_vl_moe", "granitemoe"])
+def test_experts_in_other_layouts_are_packed_as_they_are_read(model_type, tmp_path, monkeypatch):
+    plain = architectures.build(model_type)
+    plain.save_pretrained(tmp_path)
+    expected = convert(type(plain).from_pretrained(tmp_path))
+    monkeypatch.delattr(MXFP4Experts, "from_module")  # that would take them from a loaded module
+    model = type(plain).from_pretrained(tmp_path, quantization_config=MXFP4Config())
+    assert "MXFP4Experts" in repr(model)
+    assert torch.equal(architectures.output(model), architectures.output(expected))
 
 
 def test_an_automatic_device_map_counts_on_packed_sizes(tmp_path):
