@@ -23,13 +23,27 @@ def test_tensors_go_in_and_come_out(chip, extension, dtype):
     out = extension.scale(x, factor=3)
     assert out.is_cuda
     assert out.equal(x * 3)
-    assert extension.scale(x).equal(torch.ops.emulated_example.scale(x, 2.0, 0))
+    assert extension.scale(x).equal(torch.ops.emulated_example.scale(x, 2.0))
     assert len(chip.launches) == 3
 
 
 def test_an_operator_on_host_tensors_takes_its_cpu_kernel(chip, extension):
-    assert torch.ops.emulated_example.scale(torch.arange(4.0).view(2, 2).T, 2.0, 0).item() == 1
+    assert torch.ops.emulated_example.scale(torch.arange(4.0).view(2, 2).T, 2.0).item() == 1
     assert not chip.launches
+
+
+def test_an_operator_can_be_given_a_gradient(extension):
+    operators = torch.ops.emulated_example
+    with torch.library._scoped_library("emulated_example", "FRAGMENT") as library:
+        torch.library.register_autograd(
+            operators.scale.default,
+            lambda _, dy: (operators.plain(dy, 3.0, 0), None),
+            lib=library,
+            setup_context=lambda ctx, inputs, keyword_only_inputs, output: None,
+        )
+        x = torch.ones(2, device="cuda", requires_grad=True)
+        operators.scale(x, 3.0, beyond=0).backward(x.detach())
+    assert x.grad.tolist() == [3, 3]
 
 
 def test_a_fault_is_raised_through_the_binding(chip, extension):

@@ -122,7 +122,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("first_word", first_word);
 }
 
-TORCH_LIBRARY(emulated_example, m) { m.def("scale(Tensor x, float factor, int beyond) -> Tensor"); }
+TORCH_LIBRARY(emulated_example, m) { m.def("scale(Tensor x, float factor, *, int beyond=0) -> Tensor"); }
+TORCH_LIBRARY_FRAGMENT(emulated_example, m) { m.def("plain", &scale); }
 TORCH_LIBRARY_IMPL(emulated_example, CUDA, m) { m.impl("scale", &scale); }
 TORCH_LIBRARY_IMPL(emulated_example, CPU, m) {
   m.impl("scale", [](torch::Tensor x, double, int64_t) { return x.new_full({1}, x.accessor<float, 2>()[1][0]); });

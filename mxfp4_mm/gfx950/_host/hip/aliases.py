@@ -7,7 +7,7 @@ from pathlib import Path
 _ALIASES = {
     "emulator/tensor.h": """
         torch/types.h ATen/ATen.h ATen/Tensor.h ATen/Functions.h ATen/Dispatch.h ATen/core/Tensor.h
-        ATen/core/TensorAccessor.h ATen/cuda/EmptyTensor.h ATen/hip/EmptyTensor.h
+        ATen/Operators.h ATen/core/TensorAccessor.h ATen/cuda/EmptyTensor.h ATen/hip/EmptyTensor.h
         c10/core/ScalarType.h c10/macros/Macros.h c10/util/BFloat16.h c10/util/Exception.h
         c10/util/Half.h c10/util/Optional.h
     """,

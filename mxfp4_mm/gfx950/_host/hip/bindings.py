@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,6 +20,9 @@ _Definer = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
 
 # The headers import this module by a name that does not depend on where it lies.
 sys.modules["_mxfp4_mm_bindings"] = sys.modules[__name__]
+
+_libraries: dict[tuple[str, str], torch.library.Library] = {}
+_kernels: defaultdict[str, SimpleNamespace] = defaultdict(SimpleNamespace)
 
 
 class _Mismatch(TypeError):
@@ -58,7 +61,8 @@ def define(
         try:
             if len(values) != arity or not kwargs.keys() <= {*names[len(args) :]}:
                 raise _Mismatch(f"it takes {arity}")
-            on_gpu = all(is_cuda(it) for it in placement.tensors_in(*values) if it.ndim)
+            tensors = placement.tensors_in(*values)
+            on_gpu = not tensors or any(map(is_cuda, tensors))
             if key == "Meta" or key == ("CPU" if on_gpu else "CUDA"):
                 raise _Mismatch(f"it has no kernel for {'CUDA' if on_gpu else 'CPU'} tensors")
             return _Thunk(thunk)(function, values)
@@ -74,12 +78,33 @@ def define(
     setattr(owner, name, call)
 
 
-def namespace(name: str) -> Any:
-    return getattr(torch.ops, name)
+def declare(space: str, schema: str) -> None:
+    """Makes an operator that torch's dispatcher knows, and whose kernels `implement` adds."""
+    name = _operator_name(schema)
+    parameters = torch._C.parse_schema(schema).arguments
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        rest = (kwargs.get(it.name, it.default_value) for it in parameters[len(args) :])
+        return getattr(_kernels[space], name)(*args, *rest)
+
+    if earlier := _libraries.pop((space, name), None):  # the source was edited and built again
+        earlier._destroy()
+    library = _libraries[space, name] = torch.library.Library(space, "FRAGMENT")
+    library.impl(
+        library.define(schema.removeprefix(f"{space}::")), call, "CompositeExplicitAutograd"
+    )
 
 
-def operator_name(schema: str) -> str:
-    return re.split(r"[(.]", schema)[0].rpartition("::")[2].strip()
+def implement(space: str, name: str, key: str) -> tuple[Any, str]:
+    """Where `define` puts a kernel, and under what name. With no schema it is a plain function."""
+    if "(" in name:
+        declare(space, name)
+    owner = getattr(torch.ops, space) if key == "def" and "(" not in name else _kernels[space]
+    return owner, f"{_operator_name(name)}@{key}"
+
+
+def _operator_name(schema: str) -> str:
+    return schema.partition("(")[0].rpartition("::")[2].strip()
 
 
 _KINDS: dict[str, Callable[[Any], bool]] = {

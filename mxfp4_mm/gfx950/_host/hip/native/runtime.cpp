@@ -46,6 +46,7 @@ hipError_t hipGetDevice(int* index) { return answer(index, 0); }
 hipError_t hipGetDeviceCount(int* count) { return answer(count, 1); }
 hipError_t hipDeviceGet(hipDevice_t* device, int index) { return *device = 0, only_device(index); }
 hipError_t hipSetDevice(int index) { return only_device(index); }
+hipError_t hipDeviceCanAccessPeer(int* can, int, int) { return answer(can, 0); }
 hipError_t hipRuntimeGetVersion(int* version) { return answer(version, HIP_VERSION); }
 hipError_t hipDriverGetVersion(int* version) { return answer(version, HIP_VERSION); }
 

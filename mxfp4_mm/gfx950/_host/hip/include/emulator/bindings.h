@@ -131,27 +131,22 @@ namespace torch {
 
 template <class Function> Function wrap_pybind_function(Function function) { return function; }
 
-// An operator becomes a plain function of torch.ops.<name>.
 class Library {
  public:
-  Library(const char* name, const char* key, void (*fill)(Library&))
-      : operators(emulator::bindings("namespace", name)), key(key) {
-    fill(*this);
-  }
-  Library& def(const char*) { return *this; }
-  template <class Function> Library& def(const char* schema, Function function) {
-    const auto name = emulator::bindings("operator_name", schema).as<std::string>();
-    return emulator::define(operators, name + "@" + key, std::function(function)), *this;
-  }
-  template <class Function> Library& impl(const char* name, Function function) { return def(name, function); }
+  Library(const char* space, const char* key, void (*fill)(Library&)) : space(space), key(key) { fill(*this); }
+  Library& def(const char* schema) { return emulator::bindings("declare", space, schema), *this; }
+  template <class Function> Library& def(const char* name, Function function) { return add(name, "def", function); }
+  template <class Function> Library& impl(const char* name, Function function) { return add(name, key, function); }
   template <class Function> Library& impl(const char* name, DeviceType type, Function function) {
-    Library only = *this;
-    return only.key = type == kCPU ? "CPU" : "CUDA", only.def(name, function), *this;
+    return add(name, type == kCPU ? "CPU" : "CUDA", function);
   }
 
  private:
-  emulator::Object operators;
-  std::string key;
+  template <class Function> Library& add(const char* name, const char* key, Function function) {
+    const auto [owner, slot] = emulator::bindings("implement", space, name, key).as<std::tuple<py::object, std::string>>();
+    return emulator::define(owner.value, slot, std::function(function)), *this;
+  }
+  const char *space, *key;
 };
 
 }  // namespace torch
