@@ -12,6 +12,7 @@ from torch.utils.cpp_extension import load_inline
 
 from mxfp4_mm._evaluator import runner
 from mxfp4_mm.gfx950 import BuildFailure, NotEmulated, hip_compiler
+from mxfp4_mm.gfx950._host.hip import toolchain
 
 VARIABLE = "MXFP4_MM_HIP_COMPILER"
 
@@ -118,3 +119,8 @@ def test_the_variable_chooses_the_compiler(monkeypatch):
         monkeypatch.setenv(VARIABLE, "rocm")
         with pytest.raises(NotEmulated, match="rocm-llvm-python"):
             hip_compiler()
+
+
+def test_a_compiler_that_the_machine_kills_is_our_limit(chip, tmp_path):
+    with pytest.raises(NotEmulated, match="stopped a compiler: Killed"):
+        toolchain.run(tmp_path, "sh", "-c", "kill -KILL $$")

@@ -212,7 +212,7 @@ def _compile(function: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         with caches.writing_kernels():
             return _real_compile(function, *args, **kwargs)
-    except (CompileTimeAssertionFailure, KernelFault):
+    except (CompileTimeAssertionFailure, KernelFault, MemoryError):
         raise  # a static assertion is how a kernel tells the autotuner to skip a configuration
     except Exception as error:
         failure = BuildFailure(f"Triton could not compile {function.__name__}: {error}")

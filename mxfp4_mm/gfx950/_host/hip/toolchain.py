@@ -7,6 +7,7 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import os
+import signal
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
@@ -91,6 +92,8 @@ def zig_folder() -> Path:
 
 def run(folder: Path, *command: str | Path) -> None:
     done = subprocess.run(command, cwd=folder, capture_output=True, errors="replace", check=False)
+    if -done.returncode in (signal.SIGKILL, signal.SIGXCPU, signal.SIGXFSZ):
+        raise not_emulated(f"this machine stopped a compiler: {signal.strsignal(-done.returncode)}")
     if done.returncode:
         raise ToolError(done.stderr)
 
