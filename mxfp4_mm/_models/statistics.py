@@ -60,6 +60,7 @@ class Moments:
 def fitted(weights: Tensor, moments: list[Moments], rotation: Tensor | None) -> Tensor:
     """GPTQ's values for weights [len(moments), n, k], whose inputs will be rotated first."""
     sums = torch.stack([each.sum for each in moments]).to(weights.device)
+    sums /= sums.amax((-2, -1), keepdim=True)  # so that no sum of them can overflow
     tokens = torch.tensor([each.tokens for each in moments], device=weights.device)
     weights = weights.float()
     with torch.autocast(weights.device.type, enabled=False):
