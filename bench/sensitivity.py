@@ -1,56 +1,57 @@
-"""Estimate entries' ranked scores with the timing model's unknown constants halved and doubled."""
+"""Estimate each of the entry's plans on the six benchmarks, under every plausible set of constants.
+
+It needs no GPU. For each plan it prints the ranked estimate, its range, and under how many of the
+sets it is the fastest. The scores at the end let the tuner choose afresh under each set.
+"""
 
 import argparse
 import sys
-from pathlib import Path
-from statistics import geometric_mean
 
-from mxfp4_mm._evaluator import runner
-from mxfp4_mm._evaluator.loading import OUR_ENTRY, load_file
-from mxfp4_mm.gfx950 import Estimate, emulate, hip_compiler
-from reference import check_implementation, generate_input
-from task import BENCHMARKS
+import numpy as np
+import torch
+
+import submission
+from mxfp4_mm.gfx950 import emulate, hip_compiler
+from reference import generate_input, ref_kernel
+from task import BENCHMARKS, TestSpec
+
+_FAMILIES = {"The entry": "", "Its HIP plans alone": "C++", "Its Triton plans alone": "Triton"}
 
 
-def estimates(path: Path) -> list[Estimate]:
-    """Of a tuned call on each benchmark. The plans stay as tuned when the constants change."""
-    found = []
-    with emulate(estimate=True) as chip, runner.emulated(None):
-        entry = load_file(path, "submission")
-        for case in BENCHMARKS:
-            data = generate_input(**case)
-            entry.custom_kernel(data)
-            chip.launches.clear()
-            output = entry.custom_kernel(data)
-            found.append(chip.estimate())
-            right, why = check_implementation(data, output)
-            if chip.faults or not right:
-                sys.exit(f"{path} fails on {case}: {why or chip.faults[0]}")
-    return found
+def ranked_times(case: TestSpec) -> dict[str, np.ndarray]:
+    """By plan: under the shipped constants, and then under each plausible set."""
+    data = a, _, _, b_shuffle, b_scale_sh = generate_input(**case, device="cpu")
+    expected, times = ref_kernel(data), {}
+    for plan in submission.candidates("gfx950", case["m"], case["n"], case["k"]):
+        with emulate() as chip:
+            if not torch.equal(submission.run(plan, a, b_shuffle, b_scale_sh), expected):
+                sys.exit(f"{plan} differs from the reference")
+        estimates = (estimate := chip.estimate(), *estimate.alternatives)
+        times[str(plan)] = np.array([each.ranked_microseconds for each in estimates])
+    return times
+
+
+def _with_range(times: np.ndarray) -> str:
+    return f"{times[0]:5.2f} ({times.min():5.2f} to {times.max():5.2f})"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.sensitivity", description=__doc__)
-    parser.add_argument("other", nargs="?", type=Path, help="an entry to compare ours with")
-    other = parser.parse_args().other
-    if other and not other.is_file():
-        parser.error(f"{other} is not a file")
-    entries = [estimates(path) for path in filter(None, (OUR_ENTRY, other))]
-    names = list(entries[0][0].sensitivity())
-    variations: dict[str, dict[str, float]] = {"as they are": {}}
-    for word, factor in (("halved", 0.5), ("doubled", 2)):
-        variations |= {f"{name} {word}": {name: factor} for name in names}
-        variations[f"all {word}"] = dict.fromkeys(names, factor)
+    argparse.ArgumentParser(prog="python -m bench.sensitivity", description=__doc__).parse_args()
     print(f"Estimated ranked microseconds, not measured; HIP: {hip_compiler()}")
-    print("Each line has S1 to S6 and their geomean, for ours and then for the other entry.")
-    for label, factors in variations.items():
-        columns, scores = [], []
-        for entry in entries:
-            times = [estimate.scaled(**factors).ranked_microseconds for estimate in entry]
-            scores.append(geometric_mean(times))
-            columns.append(" ".join(f"{time:5.2f}" for time in times) + f" = {scores[-1]:5.2f}")
-        ratio = f"  ratio {scores[0] / scores[1]:.3f}" if other else ""
-        print(f"{label:<30}{' | '.join(columns)}{ratio}", flush=True)
+    cases = []
+    for case in BENCHMARKS:
+        print("\n{m} x {n} x {k}".format(**case))
+        cases.append(times := ranked_times(case))
+        wins = np.bincount(np.argmin([*times.values()], axis=0)[1:], minlength=len(times))
+        for (plan, own), count in zip(times.items(), wins, strict=True):
+            print(f"  {_with_range(own)}  fastest under {count:2}  {plan}", flush=True)
+    print()
+    for name, prefix in _FAMILIES.items():
+        best = [
+            np.min([own for plan, own in times.items() if plan.startswith(prefix)], axis=0)
+            for times in cases
+        ]
+        print(f"{name:<24}{_with_range(np.exp(np.log(best).mean(axis=0)))}")
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ def _record(entry: Path, case: Case, outcome: Outcome) -> dict[str, object]:
         "error": outcome.error or None,
         "plan": outcome.plan or None,
         "estimated_us": outcome.estimate.microseconds if outcome.estimate else None,
+        "estimated_range_us": outcome.estimate.range if outcome.estimate else None,
         "measured_us": outcome.stats.mean / 1e3 if outcome.stats else None,
         "warnings": outcome.remarks.warnings,
         "stand_ins": outcome.remarks.stand_ins,

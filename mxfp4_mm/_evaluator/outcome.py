@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import geometric_mean
 
 from mxfp4_mm._evaluator.timing import Stats
 
@@ -26,6 +27,19 @@ class Estimated:
     microseconds: float
     error: float  # the model's mean relative error on calls of this kind
     rough: tuple[str, ...]  # operations that have only a rough cost
+    alternatives: tuple[float, ...] = ()  # under each other plausible set of the model's constants
+
+    @property
+    def range(self) -> tuple[float, float]:
+        times = self.microseconds, *self.alternatives
+        return min(times), max(times)
+
+    @classmethod
+    def geomean(cls, estimates: Sequence["Estimated"]) -> "Estimated":
+        """Set by set, since the chip has one set of constants for all cases."""
+        by_set = zip(*((it.microseconds, *it.alternatives) for it in estimates), strict=True)
+        mean, *alternatives = map(geometric_mean, by_set)
+        return cls(mean, max(it.error for it in estimates), (), tuple(alternatives))
 
 
 @dataclass(frozen=True)

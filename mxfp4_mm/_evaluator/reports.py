@@ -9,7 +9,7 @@ from typing import TextIO
 from mxfp4_mm._evaluator import terminal
 from mxfp4_mm._evaluator.cases import Case
 from mxfp4_mm._evaluator.chips import Chip
-from mxfp4_mm._evaluator.outcome import Outcome, Status, worst
+from mxfp4_mm._evaluator.outcome import Estimated, Outcome, Status, worst
 
 ESTIMATE_UNIT = "us, estimated by a model of the MI355X and not measured"
 WORDS = {Status.PASS: "pass", Status.NOT_EMULATED: "no verdict", Status.FAIL: "FAIL"}
@@ -37,8 +37,9 @@ def say_remarks(outcome: Outcome, prefix: str = "") -> None:
         terminal.say_indented(f"{prefix}estimated only roughly, and likely too low: {names}")
 
 
-def _with_error(microseconds: float, error: float) -> str:
-    return f"{microseconds:.2f} us +- {error:.1%}"
+def _with_doubts(estimate: Estimated) -> str:
+    low, high = estimate.range
+    return f"{estimate.microseconds:.2f} us +- {estimate.error:.1%}, range {low:.2f} to {high:.2f}"
 
 
 class HumanReport:
@@ -59,7 +60,7 @@ class HumanReport:
                 f"  {self._cases[index].compulsory_bytes / stats.mean:5.0f} GB/s"
             )
         elif outcome.emulated and (estimate := outcome.estimate):
-            result = f"estimated {_with_error(estimate.microseconds, estimate.error)}"
+            result = f"estimated {_with_doubts(estimate)}"
             counts = outcome.emulated
             details.insert(0, counts.detail if outcome.profile else counts.summary)
         forced = f"(also passed, {outcome.forced})" if outcome.forced else ""
@@ -75,11 +76,9 @@ class HumanReport:
         if len(times) == len(outcomes):
             terminal.say(f"geomean: {geometric_mean(times) / 1e3:.2f} us")
         if len(estimates) == len(outcomes):
-            mean = geometric_mean([estimate.microseconds for estimate in estimates])
-            error = max(estimate.error for estimate in estimates)
             terminal.say(
-                f"geomean: estimated {_with_error(mean, error)} "
-                "(a model's estimate with its mean error, not a measured time)"
+                f"geomean: estimated {_with_doubts(Estimated.geomean(estimates))} (not a measured "
+                "time; +- is the model's mean error, and the range is over its plausible constants)"
             )
         say_verdict([outcome.status for outcome in outcomes], self._chip)
 

@@ -222,8 +222,11 @@ class Session:
         launches, estimated = self._emulator.launches, None
         if estimate:
             model = self._estimate = self._emulator.estimate()
-            microseconds = model.ranked_microseconds if ranked else model.microseconds
-            estimated = Estimated(microseconds, model.error, model.rough)
+            microseconds, *alternatives = (
+                each.ranked_microseconds if ranked else each.microseconds
+                for each in (model, *model.alternatives)
+            )
+            estimated = Estimated(microseconds, model.error, model.rough, tuple(alternatives))
         return Emulated(
             [{name: getattr(launch, name) for name in _LAUNCH_FIELDS} for launch in launches],
             sum(launch.busiest_cu_instructions for launch in launches),

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from mxfp4_mm._evaluator.outcome import Estimated
 from mxfp4_mm.gfx950._timing.costs import ROUGH_ERROR
 
 # A right answer from torch, which a Triton kernel then copies `launches` times.
@@ -33,7 +34,10 @@ def test_our_entry_gets_an_estimate_that_is_called_one(evaluate, tmp_path):
     assert (run.status, run.err) == (0, "")
     chip, _, line, counts, geomean, verdict = run.out.splitlines()
     assert "emulated on the CPU" in chip
-    estimate = re.search(r"estimated ([\d.]+) us \+- \d\.\d%  C\+\+ split-K", line)[1]
+    pattern = r"estimated (\S+) us \+- \d\.\d%, range (\S+) to (\S+)  C\+\+ split-K"
+    estimate, low, high = re.search(pattern, line).groups()
+    assert float(low) < float(estimate) < float(high)
+    assert f"range {low} to {high} " in geomean
     assert re.search(r"instr/CU +launches 1", counts)
     assert geomean.startswith(f"geomean: estimated {estimate} us +- ")
     assert verdict == "passed: 1 of 1 cases, emulated"
@@ -42,6 +46,13 @@ def test_our_entry_gets_an_estimate_that_is_called_one(evaluate, tmp_path):
     assert [case[key] for key in ("m", "n", "k", "status")] == [4, 64, 512, "pass"]
     assert (case["measured_us"], case["warnings"], len(case["launches"])) == (None, [], 1)
     assert case["rough"] == []
+    assert case["estimated_range_us"] == pytest.approx([float(low), float(high)], abs=0.005)
+
+
+def test_the_range_of_a_geomean_takes_one_set_of_constants_at_a_time():
+    cases = Estimated(4, 0.04, (), (2, 9)), Estimated(4, 0.2, (), (8, 4))
+    geomean = Estimated.geomean(cases)
+    assert (*geomean.range, geomean.error) == pytest.approx((4, 6, 0.2))
 
 
 def test_profile_explains_one_call_and_writes_its_timeline(evaluate, write_entry, tmp_path):

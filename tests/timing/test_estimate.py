@@ -11,6 +11,7 @@ from pytest import approx
 from mxfp4_mm.gfx950 import Estimate, emulate, visible_gpu
 from mxfp4_mm.gfx950._timing import History, Operation, Stopwatch
 from mxfp4_mm.gfx950._timing.costs import DEFAULT as COST
+from mxfp4_mm.gfx950._timing.costs import plausible_sets
 
 
 @triton.jit
@@ -113,9 +114,25 @@ def test_constants_can_be_scaled(estimate):
     added = (slower.microseconds - result.microseconds) * COST["clock"]
     assert added == approx(99 * COST["l1_latency"], rel=0.01)
     sensitivity = result.sensitivity()
-    assert sensitivity["l1_latency"][0] < result.microseconds
-    assert sensitivity["l1_latency"][1] == slower.microseconds
+    assert sensitivity["l1_latency"][0] < result.microseconds < sensitivity["l1_latency"][1]
     assert sensitivity["scaled_convert"] == (result.microseconds,) * 2
+
+
+def test_the_range_is_wide_where_the_published_times_say_little(estimate):
+    def width(result):
+        low, high = result.range
+        assert low <= result.microseconds <= high
+        assert len(result.alternatives) == len(plausible_sets())
+        return high / low
+
+    # Every published time has many trips to memory, and no fitted one has a fence.
+    known = width(estimate("chase_misses", 20))
+    assert 1 < known < width(estimate("fold_fences", 32, groups=256, threads=256, lds=4))
+
+
+def test_alternatives_keep_a_scaled_constant(estimate):
+    result = estimate("chase_hits", 100)
+    assert result.scaled(l1_latency=4).range[0] > result.range[1]
 
 
 @pytest.mark.parametrize(

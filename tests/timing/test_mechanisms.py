@@ -85,8 +85,9 @@ def test_more_waves_cannot_widen_the_window_of_loads(estimate, threads):
 def test_the_whole_chip_is_bound_by_memory(estimate):
     plain, past_caches = (estimate(it, mib=32, **WHOLE_CHIP) for it in ("read_own", "read_own_nt"))
     assert "bound by   memory bandwidth" in plain.profile()
-    terabytes = [32 * MIB / it.kernel_microseconds / 1e6 for it in (plain, past_caches)]
-    assert 5 < terabytes[0] < terabytes[1] < 8
+    start = plain.kernel_microseconds - 32 * MIB / 5.8e6  # at the 5.8 TB/s that AKLR measured
+    assert 0.5 < start < 1.2
+    assert 1.04 < plain.kernel_microseconds / past_caches.kernel_microseconds < 1.09
 
 
 def test_a_die_shares_its_l2_and_the_dies_share_the_last_level(estimate):
@@ -96,7 +97,7 @@ def test_a_die_shares_its_l2_and_the_dies_share_the_last_level(estimate):
     )
     assert "of which 3% miss" in within.profile()
     assert "of which 100% miss" in across.profile()
-    assert within.microseconds < across.microseconds < across_nt.microseconds - 1
+    assert within.microseconds < across.microseconds < across_nt.microseconds / 1.04
 
 
 def test_a_second_launch_finds_its_input_in_the_last_level(chip, launch):
@@ -131,6 +132,11 @@ def test_hand_overs_cost_what_was_measured(estimate):
             ("fold_fences", 32),
         )
     )
-    assert 1.7 <= counted - parts <= 2.1
+    assert counted - parts == approx(10.29 - 8.05, rel=0.1)  # wait_free_fold.md, E14
     assert 1.1 <= crowded - counted <= 2.5
     assert 1.4 <= fenced - counted <= 6.5
+
+
+def test_a_poll_cannot_succeed_before_the_store_that_it_waits_for(cycles):
+    work = 40 * (64 * 4 + LOOP)
+    assert 2 * work < cycles("relay", 40, groups=9) < 2 * work + 3 * COST["memory_latency"]

@@ -3,22 +3,58 @@
 import csv
 import sys
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from pytest import approx
 
 import submission
-from bench.timing import fit, measure, report
+from bench.timing import fit, measure, report, traces
 from bench.timing.rows import load, load_checks, mean_error, pairs_in_order, save
 from mxfp4_mm.gfx950 import Estimate
+from mxfp4_mm.gfx950._timing.costs import TABLE, Basis, Constant, plausible_sets
 from mxfp4_mm.gfx950._timing.trace import Operation
+from reference import generate_input, ref_kernel
+from tests.timing import published
 
 DOCS = Path(__file__).parents[2] / "docs"
 SPLITS = ("shape_left_out", "kernel_left_out")
 ROWS = load()
 EVENTS = [row for row in ROWS if row.is_event]
+
+
+@pytest.mark.parametrize(
+    ("shape", "configuration"),
+    [
+        ((4, 2880, 512), "4x128x256 warps=4 stages=2"),
+        ((4, 2880, 512), "4x128x256 warps=4 stages=1"),
+        ((32, 4096, 512), "8x128x256 warps=4 stages=1"),
+        pytest.param((64, 7168, 2048), "16x128x256 warps=4 stages=2", marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_replay_gives_the_published_time(shape, configuration, tmp_path):
+    row = next(it for it in ROWS if (it.m, it.n, it.k) == shape and configuration in it.kernel)
+    data, outputs = generate_input(*shape, seed=0, device="cpu"), []
+    for _ in range(2):  # the second time, the trace is in the folder
+        work = traces.recorded(row, lambda it: outputs.append(published.launch(it, data)), tmp_path)
+    [output] = outputs
+    assert torch.equal(output, ref_kernel(data))
+    assert traces.estimate(row, work) == approx(row.measured, rel=0.08)
+    assert traces.estimate(row, work) == approx(row.estimated, rel=0.05)  # or the table is stale
+    for costs in plausible_sets()[::4]:
+        assert traces.estimate(row, work, costs) == approx(row.measured, rel=0.1)
+
+
+def test_the_plausible_sets_vary_every_constant_within_its_bounds():
+    assert len(plausible_sets()) == fit.SETS
+    for name, constant in TABLE.items():
+        values, (low, high) = [costs[name] for costs in plausible_sets()], constant.bounds
+        assert low <= constant.value <= high
+        assert low <= min(values) < max(values) <= high, name
 
 
 def test_the_error_that_estimates_claim_is_the_recorded_one():
@@ -35,11 +71,10 @@ def test_a_call_with_a_rough_cost_claims_the_error_of_such_calls():
     assert f"error is {worst:.1%}" in str(estimate)
 
 
-def test_the_docs_hold_the_recorded_errors_and_the_constants():
+def test_the_docs_hold_the_recorded_errors():
     page = (DOCS / "estimates.md").read_text(encoding="utf-8")
     assert report.accuracy(ROWS) in page
     assert report.checks(load_checks()) in page
-    assert report.constants() in page
 
 
 def test_no_time_that_counts_as_never_fitted_is_fitted():
@@ -51,7 +86,7 @@ def test_no_time_that_counts_as_never_fitted_is_fitted():
 
 
 def test_few_constants_are_fitted():
-    assert len(fit.FITTED) <= 12
+    assert sum(constant.basis is Basis.FITTED for constant in TABLE.values()) <= 12
 
 
 @pytest.mark.parametrize("read", [load, load_checks])
@@ -66,20 +101,40 @@ def test_only_pairs_of_one_shape_that_are_clearly_apart_count():
     assert pairs_in_order(rows, "estimated") == (1, 2)
 
 
+SIZES = np.linspace(1, 20, 40)
+
+
+def toy_model(costs):
+    return costs["start"] + costs["each"] * SIZES
+
+
+def toy_fitter(measured):
+    values = {"start": 4, "each": 1, "unused": 1}
+    constants = {
+        name: Constant(value, "us", Basis.FITTED, "", "", (value / 2, value * 2))
+        for name, value in values.items()
+    }
+    return fit.Fitter(toy_model, measured, np.arange(40) % 2 == 0, constants)
+
+
 def test_a_fit_recovers_constants_and_never_sees_the_group_that_it_estimates():
-    sizes, groups = np.linspace(1, 20, 40), np.arange(40) % 5
-
-    def model(point):
-        return np.log(np.exp(point[0]) * 4 + np.exp(point[1]) * sizes)
-
-    def fitter(measured):
-        return fit.Fitter(model, measured, np.arange(40) % 2 == 0, 2)
-
-    truth = np.exp(model(np.log([1.2, 0.8])))
-    assert np.exp(fitter(truth).fit(np.ones(40, bool))[0]) == approx([1.2, 0.8], rel=0.01)
-    clean, spoiled = (fitter(it).left_out(groups) for it in (truth, truth * (1 + (groups == 0))))
+    costs, groups = {"start": 4.8, "each": 0.8, "unused": 1}, np.arange(40) % 5
+    truth = toy_model(costs)
+    assert toy_fitter(truth).fit() == approx(costs, rel=0.01)
+    clean, spoiled = (
+        toy_fitter(it).left_out(groups) for it in (truth, truth * (1 + (groups == 0)))
+    )
     assert (clean[groups == 0] == spoiled[groups == 0]).all()
     assert (clean[groups == 1] != spoiled[groups == 1]).all()
+
+
+def test_plausible_sets_are_pinned_only_where_the_rows_speak():
+    truth = toy_model({"start": 4, "each": 1})
+    sets = list(islice(toy_fitter(truth).plausible_sets(), 20))
+    assert max(abs(toy_model(costs) / truth - 1).mean() for costs in sets) <= fit.TOLERANCE
+    each, unused = ([costs[name] for costs in sets] for name in ("each", "unused"))
+    assert 1 < max(each) / min(each) < 1.05
+    assert max(unused) / min(unused) > 2.5
 
 
 @pytest.mark.slow

@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from . import profile, timeline, timers
-from .costs import DEFAULT, ROUGH_ERROR, TABLE, UNCERTAIN, VALIDATED_ERROR, Costs
+from .costs import DEFAULT, ROUGH_ERROR, TABLE, VALIDATED_ERROR, Costs, plausible_sets
 from .trace import Work
 
 
@@ -62,12 +63,31 @@ class Estimate:
         costs = {name: value * factors.get(name, 1) for name, value in self._costs.items()}
         return Estimate(self._work, costs)
 
+    @cached_property
+    def alternatives(self) -> tuple[Estimate, ...]:
+        """The same call under each other set of constants that fits the published times as well.
+
+        Their order is the same for every call, so two calls can be compared set by set.
+        """
+        return tuple(
+            self.scaled(**{name: costs[name] / DEFAULT[name] for name in TABLE})
+            for costs in plausible_sets()
+        )
+
+    @property
+    def range(self) -> tuple[float, float]:
+        """The least and the greatest `microseconds`, of this estimate and its alternatives."""
+        times = [estimate.microseconds for estimate in (self, *self.alternatives)]
+        return min(times), max(times)
+
     def sensitivity(self) -> dict[str, tuple[float, float]]:
-        """For each constant that nobody has measured, `microseconds` with it halved and doubled."""
-        return {
-            name: (self.scaled(**{name: 0.5}).microseconds, self.scaled(**{name: 2}).microseconds)
-            for name in UNCERTAIN
-        }
+        """For each constant, `microseconds` with it alone at either end of its plausible values."""
+
+        def at(name: str, end: Callable[..., float]) -> float:
+            value = end(costs[name] for costs in (DEFAULT, *plausible_sets()))
+            return self.scaled(**{name: value / DEFAULT[name]}).microseconds
+
+        return {name: (at(name, min), at(name, max)) for name in TABLE}
 
     def profile(self, *, instructions: bool = False) -> str:
         """What bounds each launch, and where its waves' time goes.

@@ -133,7 +133,7 @@ def _occupancy(trace: Trace) -> str:
 def _ending(outcome: np.void) -> str:
     parts = [f"{outcome['waves_end']:,.0f} until the last wave ends"]
     if (late := outcome["handed_over"] - outcome["waves_end"]) >= 1:
-        parts.append(f"{late:,.0f} as the last workgroup to reach an atomic finishes the work")
+        parts.append(f"{late:,.0f} as the workgroup that is handed the last result finishes")
     if (flush := outcome["end"] - outcome["handed_over"]) >= 1:
         parts.append(f"{flush:,.0f} to write L2 back")
     return ", then ".join(parts)

@@ -77,7 +77,8 @@ def _rough(operation: Operation, costs: Costs) -> float:
     cycles = (
         costs["argument_latency"]
         + costs["translation"]
-        + costs["memory_latency" if operation.bytes_read else "l2_latency"]
+        + costs["memory_latency"] * (operation.bytes_read > 0)
+        + costs["l2_latency"]
         + operation.bytes_read * (1 + costs["allocation"]) / costs["memory_bandwidth"]
         + operation.bytes_written / costs["write_bandwidth"]
     )

@@ -146,3 +146,13 @@ template <Protocol PROTOCOL> __device__ inline void fold(u32* out, const u32* in
 KERNEL(parts_only) { fold<PARTS_ONLY>(out, in, n); }
 KERNEL(fold_write_through) { fold<WRITE_THROUGH>(out, in, n); }
 KERNEL(fold_fences) { fold<FENCES>(out, in, n); }
+
+// Workgroup 8 works and then raises a flag. Workgroup 0, on its die, polls that and then works.
+KERNEL(relay) {
+  u32 x = threadIdx.x;
+  if (blockIdx.x % 8) return;
+  if (blockIdx.x == 0)
+    while (!__hip_atomic_load(out, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT)) {}
+  TURNS asm volatile(X64("v_add_u32_e32 %0, 1, %0\n") : "+v"(x));
+  if (blockIdx.x == 8) __hip_atomic_store(out, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}

@@ -30,7 +30,10 @@ struct Wave {
   Counter<VECTOR_COUNTER> vector_memory;
   Counter<LDS_COUNTER> lds;
   int sent[VECTOR_COUNTER];  // the instruction behind each of the vector counter's operations
-  Time scalar_memory, last_atomic;
+  Time scalar_memory;
+  bool has_stored;
+  Time last_atomic;  // that followed a store of its workgroup, and so may announce a result
+  Time last_poll;    // the answer to its latest load, if that was of what others write through
   Cause scalar_cause;
   int allowed;  // the value of the vector counter that a blocked wave waits for
   enum { RUNNING, AT_COUNTER, IN_QUEUE, AT_BARRIER, ENDED } state;
@@ -67,6 +70,7 @@ class Die {
   Port dispatcher;
   int dispatched = 0;
   Time last_arrival = 0, longest_tail = 0;
+  Time last_write_through = 0, longest_polled_tail = 0;
 
  public:
   Die(const Costs& costs, const Job& job, Event* log)
@@ -277,7 +281,7 @@ class Die {
       Request& request = path.at(path.head++);
       Wave& owner = waves[request.wave];
       owner.vector_memory.finishes(answer);
-      if (request.operation->kind == ATOMIC && request.operation->returns) owner.last_atomic = answer;
+      note_hand_over(owner, request, answer);
       if (owner.state == Wave::AT_COUNTER && owner.vector_memory.falls_to(owner.allowed) != NEVER)
         wake(owner);
       if (path.tail - path.head >= REQUEST_QUEUE) {
@@ -292,6 +296,23 @@ class Die {
     if (path.scheduled) agenda.add(now, first_path + cu);
   }
 
+  void note_hand_over(Wave& wave, const Request& request, Time answer) {
+    const Operation& operation = *request.operation;
+    if (!request.access || !request.access->line) return;
+    bool coherent = operation.policy & AGENT_SCOPE;
+    if (operation.kind == LOAD) {
+      bool polls = coherent && job.tensors[request.access->line >> TENSOR_SHIFT].written;
+      wave.last_poll = polls ? answer : 0;
+    } else if (operation.kind == STORE) {
+      wave.has_stored = true;
+      if (coherent && !wave.last_poll) last_write_through = max(last_write_through, answer);
+    } else if (operation.returns) {
+      Wave* first = &waves[agent_of(wave) / job.waves_each * job.waves_each];
+      for (Wave* other = first; other < first + job.waves_each; ++other)
+        if (other->has_stored) wave.last_atomic = answer;
+    }
+  }
+
   void wake(Wave& wave) {
     wave.state = Wave::RUNNING;
     agenda.add(wave.time, agent_of(wave));
@@ -303,11 +324,12 @@ class Die {
     cus[wave.cu].simds[wave.simd].waves -= state == Wave::ENDED;
     int place = agent_of(wave) / job.waves_each, ended = 0;
     Wave *first = &waves[place * job.waves_each], *last = first + job.waves_each;
-    Time latest = 0, atomic = 0;
+    Time latest = 0, atomic = 0, poll = 0;
     for (Wave* other = first; other < last; ++other) {
       if (other->state != Wave::AT_BARRIER && other->state != Wave::ENDED) return;
       ended += other->state == Wave::ENDED;
       latest = max(latest, other->time), atomic = max(atomic, other->last_atomic);
+      poll = max(poll, other->last_poll);
     }
     for (Wave* other = first; other < last; ++other) {
       if (other->state == Wave::ENDED) continue;
@@ -321,6 +343,7 @@ class Die {
       last_arrival = max(last_arrival, atomic);
       longest_tail = max(longest_tail, latest - atomic);
     }
+    if (poll) longest_polled_tail = max(longest_polled_tail, latest - poll);
     if (dispatched < job.workgroups) dispatch(place, latest);
   }
 
@@ -333,6 +356,12 @@ class Die {
     // Which workgroup came last to a counter was chance in the trace. On the chip, the work that
     // follows falls to the one that really does.
     outcome.handed_over = max(cu.end, last_arrival + longest_tail);
+    // Nor does the trace say how long a wave would have polled. It cannot see a store before that
+    // has landed, and a poll that just misses it may go all the way to memory.
+    if (longest_polled_tail) {
+      Time seen = last_write_through + costs.memory_latency;
+      outcome.handed_over = max(outcome.handed_over, seen + longest_polled_tail);
+    }
     outcome.end = memory.flush(outcome.handed_over);
     outcome.cu = busiest, outcome.events = cu.events, outcome.workgroups = cu.workgroups;
     for (Simd& simd : cu.simds) {
