@@ -11,7 +11,7 @@ Numeric contract
 
 Map
     1. The HIP kernel: sizes and types, the gfx950 instructions, then split-K on top of those
-    2. The Triton kernels: fused, and split-K with a second launch that adds the splits
+    2. The Triton kernels: fused, split-K with a second launch, and both in Gluon for gfx950
     3. Plans. A plan is a kernel with its sizes; `candidates` lists those worth timing for a shape
     4. The tuner, which times the plans and proves the winner right
     5. Argument checks and entry points
@@ -27,7 +27,7 @@ How the HIP kernel divides the work. A workgroup has a tile of C: 16 or 32 rows 
     C                         each wave keeps and stores its sums
 
 If that leaves the chip short of work, k is also split across workgroups. Each leaves its sums in
-memory and counts itself in, and the last to arrive adds them all in order.
+memory, and the one that started last adds them all in order.
 
 The HIP kernel launches on the default queue, so call from there. On an NVIDIA Hopper GPU (sm90)
 the Triton kernels run too, and so does `mxfp4_mm.gemm` if that can be imported.
@@ -37,7 +37,6 @@ import ctypes
 import fcntl
 import functools
 import hashlib
-import importlib.util
 import itertools
 import os
 import re
@@ -58,6 +57,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.utils import cpp_extension
 from triton import cdiv
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.amd import AMDMFMALayout, cdna4
 from triton.language import constexpr, tensor
 
 __all__ = ["best_plan", "candidates", "custom_kernel", "run"]
@@ -103,6 +105,7 @@ template <class T, u32 N> struct Array {
   DEVICE const T& operator[](u32 i) const { return item[i]; }
 };
 typedef Array<Words, 4> Block;  // 32 bf16 values
+typedef Array<Words, 2> HalfBlock;
 
 struct Problem {
   const char *a, *b, *scales;
@@ -161,19 +164,12 @@ struct Buffer {
   }
 };
 
-// Counts a wave in once its stores are done, and says whether it is the last of `count`. The
-// counter wraps to zero then, so no launch has to clear it.
-template <bool FENCES> DEVICE bool arrives_last(u32* counter, u32 count, u32 lane) {
-  if (FENCES) __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
-  asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
-  u32 before = 0;
-  if (lane == 0)
-    before = __builtin_amdgcn_atomic_inc32(counter, count - 1, __ATOMIC_RELAXED, "agent");
-  if (__builtin_amdgcn_readfirstlane(before) != count - 1) return false;
-  if (FENCES) __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent");
-  asm volatile("" ::: "memory");
-  return true;
+// What a counter held before this wave added one. The wave waits for it only in `of_first_lane`.
+DEVICE u32 count_in(u32* counter, u32 lane) {
+  return lane == 0 ? __builtin_amdgcn_atomic_inc32(counter, ~0u, __ATOMIC_RELAXED, "agent") : 0;
 }
+DEVICE u32 of_first_lane(u32 value) { return __builtin_amdgcn_readfirstlane(value); }
+DEVICE bool in_any_lane(bool value) { return __builtin_amdgcn_ballot_w64(value); }
 
 // B is the first operand, so a lane holds four adjacent columns of one row.
 typedef Vector<__bf16, 4> Four;
@@ -202,33 +198,42 @@ template <u32 POLICY> DEVICE void store(const Buffer& c, u32 pitch, u32 row0, u3
 struct Operand { Words codes; u32 scale; };  // the matrix instruction reads the scale's low byte
 typedef Operand Activations, Weights;
 
-struct SharedActivations {  // a fragment's k-tile in LDS
+// A fragment's k-tile in LDS. The xor keeps both the writes and the reads off each other's banks.
+struct SharedActivations {
   Words codes[WAVE];
   u32 scales[WAVE];
-  DEVICE void put(u32 lane, const Operand& a) { codes[lane] = a.codes, scales[lane] = a.scale; }
-  DEVICE Operand get(u32 lane) const { return {codes[lane], scales[lane]}; }
-};
+  static DEVICE u32 place(u32 row, u32 block) { return block * FRAG_M + (row ^ 2 * block); }
 
-DEVICE Activations quantise(const Block& block) {
-  Activations out;
-  Vector<unsigned short, 2> halves = 0;
-  UNROLLED (u32 i = 0; i < BLOCK / 2; ++i) {
-    u32 magnitudes = block[i / 4].word[i % 4] & both(MAGNITUDE);
-    halves = __builtin_elementwise_max(halves, __builtin_bit_cast(decltype(halves), magnitudes));
-    out.codes.word[i % 4] = magnitudes;  // the converts overwrite it; a dead value costs no move
-  }
-  u32 exponent = ((halves.x > halves.y ? halves.x : halves.y) + ROUND_UP) >> FRACTION_BITS;
-  u32 scale = __builtin_elementwise_max(exponent, FP4_EXPONENT + 1) - FP4_EXPONENT;
-  // Each convert writes one byte. Going round the words spares the wait between two such writes.
+  // Two adjacent lanes quantise a block, half each.
+  DEVICE void put(u32 row, u32 half_block, const HalfBlock& values) {
+    Vector<unsigned short, 2> halves = 0;
+    Vector<u32, 2> out;
+    UNROLLED (u32 i = 0; i < 8; ++i) {
+      const u32 sizes = values[i / 4].word[i % 4] & both(MAGNITUDE);
+      halves = __builtin_elementwise_max(halves, __builtin_bit_cast(decltype(halves), sizes));
+      out[i % 2] = sizes;  // the converts overwrite it; a dead value costs no move
+    }
+    constexpr int SWAP_NEIGHBOURS = 0xB1;
+    const u32 own = halves.x > halves.y ? halves.x : halves.y;
+    const u32 other = __builtin_amdgcn_update_dpp(0, own, SWAP_NEIGHBOURS, 15, 15, true);
+    const u32 exponent = (__builtin_elementwise_max(own, other) + ROUND_UP) >> FRACTION_BITS;
+    const u32 scale = __builtin_elementwise_max(exponent, FP4_EXPONENT + 1) - FP4_EXPONENT;
+    // Each convert writes one byte. Taking the words in turn spares a wait between two such writes.
 #define CONVERT(byte) \
-  UNROLLED (int i = 0; i < 4; ++i) \
-    out.codes.word[i] = __builtin_amdgcn_cvt_scalef32_pk_fp4_bf16( \
-        out.codes.word[i], __builtin_bit_cast(Vector<__bf16, 2>, block[i].word[byte]), \
+  UNROLLED (int i = 0; i < 2; ++i) \
+    out[i] = __builtin_amdgcn_cvt_scalef32_pk_fp4_bf16( \
+        out[i], __builtin_bit_cast(Vector<__bf16, 2>, values[i].word[byte]), \
         __builtin_bit_cast(float, scale << 23), byte)
-  CONVERT(0); CONVERT(1); CONVERT(2); CONVERT(3);
-  out.scale = exponent >= NAN_SCALE ? NAN_SCALE : scale;
-  return out;
-}
+    CONVERT(0); CONVERT(1); CONVERT(2); CONVERT(3);
+    __builtin_memcpy((u64*)&codes[place(row, half_block / 2)] + half_block % 2, &out, 8);
+    scales[4 * row + half_block / 2] = exponent >= NAN_SCALE ? NAN_SCALE : scale;
+  }
+
+  DEVICE Operand get(u32 lane) const {
+    const u32 row = lane_row(lane), block = lane_block(lane);
+    return {codes[place(row, block)], scales[4 * row + block]};
+  }
+};
 
 DEVICE Weights decode(const Array<Words, 1>& codes, const Array<u32, 1>& scales) {
   return {codes[0], scales[0]};
@@ -246,38 +251,77 @@ DEVICE void multiply(Sums& sums, const Weights& b, const Activations& a) {
       FP4, FP4, 0, b.scale, 0, a.scale));
 }
 
-// How a lane finds its part of A and of B.
+// The split-K kernel, on whichever chip and operands were included before it.
+
+constexpr u32 DIES = 8;    // workgroup i usually runs on die i % 8, and each die has its own L2
+constexpr u32 PHASES = 4;  // the places in k at which workgroups start
+constexpr u32 QUANTISERS = 4, MOST_PAIRS = 4, MOST_SPLITS = 8;
+constexpr u32 COUNTER_WORDS = 32;  // a cache line, as counters that share one slow each other down
+constexpr u32 SLOT_WORDS = 4128;   // a counter, and a pair's sums from every split
+constexpr u32 PASS_ROWS = WAVE / 8;  // a wave quantises a k-tile of so many rows at a time
 
 // Which of a k-tile's blocks and a fragment's rows is a lane's first, in the order of both layouts.
 DEVICE u32 cell_of(u32 lane) { return lane_block(lane) * FRAG_N + lane_row(lane) * LANE_COLUMNS; }
 DEVICE u32 weights_offset(u32 lane) { return cell_of(lane) * (BLOCK / 2); }
 
-// Turns a fragment's k-tile from memory order, 16 lanes to a row, into one block a lane. The xor
-// keeps both the writes and the reads off each other's LDS banks.
-DEVICE Block gather(Block values, Words (&staging)[FRAG_M][16], u32 lane) {
-  auto place = [&](u32 row, u32 unit) -> Words& { return staging[row][unit ^ (row + 4) % 16]; };
-  UNROLLED (u32 i = 0; i < 4; ++i) place(i * FRAG_M / 4 + lane / 16, lane % 16) = values[i];
-  sync_wave();
-  UNROLLED (u32 i = 0; i < 4; ++i) values[i] = place(lane_row(lane), lane_block(lane) * 4 + i);
-  sync_wave();
-  return values;
-}
-
-// The split-K kernel, on whichever chip and operands were included before it.
-
-constexpr u32 DIES = 8;    // workgroup i usually runs on die i % 8, and each die has its own L2
-constexpr u32 PHASES = 4;  // the places in k at which workgroups start
-constexpr u32 MOST_PAIRS = 4, MOST_SPLITS = 8;
-constexpr u32 COUNTER_WORDS = 32;  // a cache line, as counters that share one slow each other down
-
-// How the sums of workgroups that divide k reach the one that adds them.
-enum : u32 { UNSPLIT, WRITE_THROUGH, FENCED };
-
 // A workgroup computes a tile of ROWS rows by `pairs` pairs of fragments, over `split_k_tiles`.
 struct Partition {
   u32 pairs, split_k_tiles, splits;
-  char* partial;  // room for the sums of every split; nothing in it outlives the launch
-  u32* counters;  // one for each pair of each tile; zero between launches
+  u32* slots;     // one for each pair of each tile; all zeros between launches
+  char* scratch;  // for a reduction that wants more; nothing in it outlives the launch
+};
+
+// A reduction brings the splits' sums together, and says whether this wave now has their total.
+struct Unsplit {
+  static constexpr bool SPLITS = false;
+  DEVICE Unsplit(const Partition& d, u64 slot, u32 lane) {}
+  template <class T> DEVICE bool total(T& sums) const { return true; }
+};
+
+// Each split takes a ticket as it starts, and leaves its sums in the slot as it ends. The last
+// ticket polls until it has all, which is safe as every other split has started, and then clears
+// the slot. A word of zero has not been written yet, so no store has to be ordered after another.
+struct Polled {
+  static constexpr bool SPLITS = true;
+  const Partition& d;
+  const u64 slot;
+  const u32 lane;
+  u32* const counter = d.slots + slot * SLOT_WORDS;
+  const u32 ticket = count_in(counter, lane);
+
+  DEVICE bool total(Sums (&sums)[1][2]) const {
+    constexpr u32 FRAG_BYTES = WAVE * sizeof(Sums), MINUS_ZERO = 0x80000000;
+    static_assert(COUNTER_WORDS + MOST_SPLITS * 2 * FRAG_BYTES / 4 <= SLOT_WORDS);
+    const Buffer partial{(char*)(counter + COUNTER_WORDS), d.splits * 2 * FRAG_BYTES};
+    auto at = [&](u32 fragment) { return fragment * FRAG_BYTES + lane * 16; };
+    UNROLLED (u32 half = 0; half < 2; ++half) {
+      Words words = __builtin_bit_cast(Words, sums[0][half]);
+      for (u32& word : words.word) word = word ? word : MINUS_ZERO;
+      partial.write<COHERENT>(at(2 * group_z() + half), words);
+      sums[0][half] = {};
+    }
+    if (of_first_lane(ticket) != d.splits - 1) return false;
+    if (lane == 0) *counter = 0;
+    Words parts[2 * MOST_SPLITS];  // those past the last read as zero
+    for (bool missing = true; missing; missing = in_any_lane(missing)) {
+      asm volatile("" ::: "memory");
+      UNROLLED (u32 i = 0; i < 2 * MOST_SPLITS; ++i) partial.read<COHERENT>(parts[i], at(i));
+      keep_order();
+      missing = false;
+      UNROLLED (u32 split = 0; split < MOST_SPLITS; ++split) {
+        u32 lowest = ~0u;
+        UNROLLED (u32 i = 8 * split; i < 8 * split + 8; ++i)
+          lowest = least(lowest, parts[i / 4].word[i % 4]);
+        missing |= (split < d.splits) & (lowest == 0);
+      }
+    }
+    UNROLLED (u32 i = 0; i < 2 * MOST_SPLITS; ++i) {
+      partial.write<ONCE>(at(i), Words{});
+      sums[0][i % 2] += __builtin_bit_cast(Sums, parts[i]);
+      keep_order();
+    }
+    return true;
+  }
 };
 
 // An epilogue may change a pair's sums before they are stored. This one leaves them.
@@ -286,18 +330,15 @@ struct Unchanged {
   DEVICE void operator()(Sums (&pair)[2], u32 column, u32 n, u32 lane) const {}
 };
 
-// The workgroup goes through k in stages of K_TILES k-tiles. Its first K_TILES waves quantise one
-// k-tile of A each, into LDS. Each further wave multiplies all of that by a pair of fragments of B,
-// which share their scale words. The quantisers are a stage ahead, so one kind of wave has loads in
-// flight while the other computes.
-template <u32 ROWS, u32 K_TILES, u32 B_POLICY, u32 C_POLICY, u32 REDUCTION,
+// The workgroup goes through k in stages of K_TILES k-tiles. Its first waves quantise A, into LDS.
+// Each further wave multiplies all of that by a pair of fragments of B, which share their scale
+// words. The quantisers are a stage ahead, so one kind has loads in flight as the other computes.
+template <u32 ROWS, u32 K_TILES, u32 B_POLICY, u32 C_POLICY, class Reduction,
           class Epilogue = Unchanged>
 struct SplitK {
-  static constexpr u32 FRAGS_M = ROWS / FRAG_M, QUANTISERS = K_TILES;
-  static constexpr u32 MOST_THREADS = (QUANTISERS + MOST_PAIRS) * WAVE;
+  static constexpr u32 FRAGS_M = ROWS / FRAG_M, MOST_THREADS = (QUANTISERS + MOST_PAIRS) * WAVE;
   struct Memory {
     SharedActivations quantised[2][K_TILES][FRAGS_M];
-    Words a_staging[QUANTISERS][FRAG_M][16];
     StagedRow c_staging[MOST_PAIRS][ROWS];
   };
 
@@ -309,9 +350,9 @@ struct SplitK {
 
   // The scheduler: the grid's axes are the tiles across C, the tiles down it, and the splits of k.
   const u32 row0 = group_y() * ROWS, rows = least(p.m - row0, ROWS);
-  const u32 k_tile0 = REDUCTION == UNSPLIT ? 0 : group_z() * d.split_k_tiles;
+  const u32 k_tile0 = Reduction::SPLITS ? group_z() * d.split_k_tiles : 0;
   const u32 length =
-      REDUCTION == UNSPLIT ? p.k : least(p.k - k_tile0 * K_TILE, d.split_k_tiles * K_TILE);
+      Reduction::SPLITS ? least(p.k - k_tile0 * K_TILE, d.split_k_tiles * K_TILE) : p.k;
   // Workgroups that share A or B on a die start at different stages. So each fetches a part from
   // memory at once, and finds the rest in L2, where a load completes much sooner.
   const u32 stages = ceil_div(length, K_TILES * K_TILE);
@@ -321,9 +362,11 @@ struct SplitK {
   DEVICE void run() const {
     if (wave < QUANTISERS) return prologue();
     const u32 pair = group_x() * d.pairs + wave - QUANTISERS, column = 2 * pair * FRAG_N;
+    if (column >= p.n) return;  // a barrier does not wait for a wave that has ended
+    const Reduction reduction{d, u64(group_y()) * ceil_div(p.n, 2 * FRAG_N) + pair, lane};
     Sums sums[FRAGS_M][2] = {};
     main_loop(sums, pair);
-    if (REDUCTION != UNSPLIT && !(column < p.n && add_splits(sums, pair))) return;
+    if (!reduction.total(sums)) return;
     const u32 pitch = p.n * BF16_BYTES;
     const Buffer c{p.c + u64(row0) * pitch, rows * pitch};
     for (auto& fragments : sums) epilogue(fragments, column, p.n, lane);
@@ -332,41 +375,41 @@ struct SplitK {
                       memory.c_staging[wave - QUANTISERS] + i * FRAG_M, lane);
   }
 
+  // A lane takes half a block, so four lanes share a cache line. Past k, A reads as zero.
   DEVICE void prologue() const {
     const Buffer a{p.a + u64(row0) * p.a_pitch + k_tile0 * A_K_TILE_BYTES,
                    (rows - 1) * p.a_pitch + length * BF16_BYTES};
-    Block values[FRAGS_M];
-    auto load = [&](u32 stage) {  // past k, A reads as zero
-      const u32 byte = (stage * K_TILES + wave) * A_K_TILE_BYTES + lane % 16 * 16;
-      const u32 at = byte < length * BF16_BYTES ? lane / 16 * p.a_pitch + byte : OUT_OF_RANGE;
-      UNROLLED (u32 i = 0; i < 4 * FRAGS_M; ++i)
-        a.read(values[i / 4][i % 4], at + i * FRAG_M / 4 * p.a_pitch);
+    constexpr u32 OWN = K_TILES / QUANTISERS, PASSES = ROWS / PASS_ROWS;
+    u32 stage = first_stage, left = stages;
+    HalfBlock values[OWN][PASSES];
+    auto load = [&] {
+      UNROLLED (u32 t = 0; t < OWN; ++t) {
+        const u32 byte = (stage * K_TILES + wave * OWN + t) * A_K_TILE_BYTES + lane % 8 * 32;
+        const u32 at = byte < length * BF16_BYTES ? lane / 8 * p.a_pitch + byte : OUT_OF_RANGE;
+        UNROLLED (u32 i = 0; i < 2 * PASSES; ++i)
+          a.read(values[t][i / 2][i % 2], at + i / 2 * PASS_ROWS * p.a_pitch + i % 2 * 16);
+      }
       keep_order();
     };
-    load(first_stage);
-    u32 stage = first_stage, left = stages;
+    load();
     do {
-      Block blocks[FRAGS_M];
-      UNROLLED (u32 i = 0; i < FRAGS_M; ++i)
-        blocks[i] = gather(values[i], memory.a_staging[wave], lane);
-      if (--left) load(stage = after(stage));
-      UNROLLED (u32 i = 0; i < FRAGS_M; ++i)
-        memory.quantised[left % 2][wave][i].put(lane, quantise(blocks[i]));
+      auto* own = memory.quantised[--left % 2] + wave * OWN;
+      UNROLLED (u32 t = 0; t < OWN; ++t)
+        UNROLLED (u32 i = 0; i < PASSES; ++i)
+          own[t][i / 2].put(i % 2 * PASS_ROWS + lane / 8, lane % 8, values[t][i]);
+      if (left) stage = after(stage), load();
       sync_group();
     } while (left);
   }
 
   // B goes straight to registers: it is stored in the operand's order. Past n it reads as zero.
   DEVICE void main_loop(Sums (&sums)[FRAGS_M][2], u32 pair) const {
-    const bool inside[2] = {2 * pair * FRAG_N < p.n, (2 * pair + 1) * FRAG_N < p.n};
-    auto fragment = [&](u32 half) {
-      const char* start = p.b + u64(2 * pair + half) * (p.k * (FRAG_N / 2));
-      return Buffer{start + k_tile0 * B_K_TILE_BYTES, inside[half] ? length * (FRAG_N / 2) : 0};
-    };
-    const Buffer b[2] = {fragment(0), fragment(1)};
+    const char* first = p.b + u64(pair) * (p.k * FRAG_N) + k_tile0 * B_K_TILE_BYTES;
+    const u32 bytes = length * (FRAG_N / 2), both_inside = (2 * pair + 1) * FRAG_N < p.n;
+    const Buffer b[2] = {{first, bytes}, {first + p.k * (FRAG_N / 2), both_inside ? bytes : 0}};
     const u64 scale_tile0 = u64(pair) * ceil_div(p.k, 2 * K_TILE) + k_tile0 / 2;
     const Buffer scale_tiles{p.scales + scale_tile0 * SCALE_TILE_BYTES,
-                             inside[0] ? ceil_div(length, 2 * K_TILE) * SCALE_TILE_BYTES : 0};
+                             ceil_div(length, 2 * K_TILE) * SCALE_TILE_BYTES};
     u32 stage = first_stage, left = stages;
     do {
       Array<Words, LANE_COLUMNS> codes[K_TILES][2];
@@ -380,8 +423,8 @@ struct SplitK {
         b[i % 2].read<B_POLICY>(codes[i / 2][i % 2], at);
         keep_order();
       }
-      epilogue.prefetch();
-      if (REDUCTION != UNSPLIT) fetch_now(d.partial), fetch_now(d.counters), fetch_now(d.splits);
+      fetch_now(p.c), epilogue.prefetch();
+      if (Reduction::SPLITS) fetch_now(d.scratch), fetch_now(d.splits);
       sync_group();
       --left;
       Activations a[K_TILES][FRAGS_M];
@@ -400,47 +443,25 @@ struct SplitK {
       stage = after(stage);
     } while (left);
   }
-
-  // Leaves this wave's sums in memory. The last to arrive adds all in order, and none waits.
-  DEVICE bool add_splits(Sums (&sums)[FRAGS_M][2], u32 pair) const {
-    constexpr u32 POLICY = REDUCTION == WRITE_THROUGH ? COHERENT : CACHED;
-    constexpr u32 FRAGMENTS = 2 * FRAGS_M, SPLIT_BYTES = FRAGMENTS * WAVE * sizeof(Sums);
-    const u64 slot = u64(group_y()) * ceil_div(p.n, 2 * FRAG_N) + pair;
-    const Buffer partial{d.partial + slot * d.splits * SPLIT_BYTES, d.splits * SPLIT_BYTES};
-    auto at = [&](u32 split, u32 f) { return split * SPLIT_BYTES + (f * WAVE + lane) * 16; };
-    UNROLLED (u32 f = 0; f < FRAGMENTS; ++f)
-      partial.write<POLICY>(at(group_z(), f), sums[f / 2][f % 2]);
-    if (!arrives_last<REDUCTION == FENCED>(d.counters + slot * COUNTER_WORDS, d.splits, lane))
-      return false;
-    Sums parts[MOST_SPLITS][FRAGMENTS];
-    UNROLLED (u32 split = 0; split < MOST_SPLITS; ++split)  // those past the last read as zero
-      UNROLLED (u32 f = 0; f < FRAGMENTS; ++f) partial.read<POLICY>(parts[split][f], at(split, f));
-    keep_order();
-    UNROLLED (u32 f = 0; f < FRAGMENTS; ++f) {
-      Sums& total = sums[f / 2][f % 2] = parts[0][f];
-      UNROLLED (u32 split = 1; split < MOST_SPLITS; ++split) total += parts[split][f];
-    }
-    return true;
-  }
 };
 
-// The arguments are scalars, and not structs, so that the first 14 words can be preloaded.
-// Any further ones are the epilogue's.
+// The arguments are scalars, and not structs, so that the first 14 words can be preloaded: they
+// are all that the first loads need. Any past `c` are the epilogue's.
 template <class Kernel, class... More>
 __global__ __launch_bounds__(Kernel::MOST_THREADS) void split_k(
-    const char* a, const char* b, const char* scales, char* c, u32 a_pitch, u32 m, u32 n, u32 k,
-    u32 pairs, u32 split_k_tiles, u32 splits, char* partial, u32* counters, More... more) {
+    const char* a, const char* b, const char* scales, u32* slots, u32 a_pitch, u32 m, u32 n,
+    u32 k, u32 pairs, u32 split_k_tiles, u32 splits, char* scratch, char* c, More... more) {
   __shared__ typename Kernel::Memory memory;
   if (group_x() * pairs * 2 * FRAG_N >= n) return;
-  Kernel{{a, b, scales, c, a_pitch, m, n, k}, {pairs, split_k_tiles, splits, partial, counters},
+  Kernel{{a, b, scales, c, a_pitch, m, n, k}, {pairs, split_k_tiles, splits, slots, scratch},
          {more...}, memory}.run();
 }
 """
 
 _HIP_LAUNCHER = r"""
-extern "C" const char* launch(u32 kernel, const u32* grid, u32 waves, void** arguments) {
+extern "C" const char* launch(u32 kernel, const u32* grid, u32 pairs, void** arguments) {
   const hipError_t error = hipLaunchKernel(KERNELS[kernel], dim3(grid[0], grid[1], grid[2]),
-                                           dim3(waves * WAVE), arguments, 0, 0);
+                                           dim3((QUANTISERS + pairs) * WAVE), arguments, 0, 0);
   return error == hipSuccess ? nullptr : hipGetErrorString(error);
 }
 """
@@ -452,7 +473,7 @@ def _sizes(*names: str) -> Iterator[int]:
 
 
 _BLOCK, _K_TILE, _FRAG_N, _DIES, _PHASES = _sizes("BLOCK", "K_TILE", "FRAG_N", "DIES", "PHASES")
-_MOST_PAIRS, _MOST_SPLITS, _COUNTER_WORDS = _sizes("MOST_PAIRS", "MOST_SPLITS", "COUNTER_WORDS")
+_MOST_PAIRS, _MOST_SPLITS, _SLOT_WORDS = _sizes("MOST_PAIRS", "MOST_SPLITS", "SLOT_WORDS")
 _PAIR_N, _SCALE_TILE_K = 2 * _FRAG_N, 2 * _K_TILE  # what a scale tile covers
 _K_UNIT = 64  # k is a multiple of this, so the last k-tile may be half empty
 _LONGEST = 1 << 23  # n, k and A's pitch, so that offsets within one workgroup's share fit 31 bits
@@ -463,17 +484,13 @@ _SCALE_AXES, _SCALE_ORDER = (_K_TILE // _BLOCK, _FRAG_N, 2, 2), (0, 5, 3, 1, 4, 
 
 # ---- 2. The Triton kernels ----
 
-BLOCK, FRAG_N, K_UNIT = map(constexpr, (_BLOCK, _FRAG_N, _K_UNIT))
+BLOCK, FRAG_N, K_UNIT, DIES = map(constexpr, (_BLOCK, _FRAG_N, _K_UNIT, _DIES))
 PAIR_N, SCALE_TILE_K = constexpr(_PAIR_N), constexpr(_SCALE_TILE_K)
 CODE_AXES, CODE_ORDER = constexpr(_CODE_AXES), constexpr(_CODE_ORDER)
 SCALE_AXES, SCALE_ORDER = constexpr(_SCALE_AXES), constexpr(_SCALE_ORDER)
 MAGNITUDE, FRACTION_BITS = map(constexpr, _sizes("MAGNITUDE", "FRACTION_BITS"))
 ROUND_UP, FP4_EXPONENT, NAN_SCALE = map(constexpr, _sizes("ROUND_UP", "FP4_EXPONENT", "NAN_SCALE"))
-
-
-@triton.jit
-def _max_of_halves(x: tensor, y: tensor) -> tensor:
-    return tl.inline_asm_elementwise("v_pk_max_u16 $0, $1, $2", "=v,v,v", [x, y], tl.int32, True, 1)
+BOTH_MAGNITUDES = constexpr(MAGNITUDE.value * 0x10001)
 
 
 @triton.jit
@@ -495,22 +512,26 @@ _CONVERT_TWO_WORDS = constexpr(
     )
 )
 
+_MAX_OF_HALVES = constexpr("v_pk_max_u16 $0, $1, $2")
+
 
 @triton.jit
-def _multiply_gfx950(pairs: tensor, codes: tensor, scales: tensor, sums: tensor) -> tensor:
-    """Quantise pairs [rows, blocks, 16] with the hardware convert, and multiply as FP4."""
-    halves = tl.reduce(pairs & (MAGNITUDE << 16 | MAGNITUDE), 2, _max_of_halves)
-    a_scales = _scale_byte(tl.maximum(halves & 0xFFFF, halves >> 16))
-    even, odd = pairs.reshape(pairs.shape[0], pairs.shape[1], 4, 2, 2).split()
-    first, third = even.split()
-    second, fourth = odd.split()
-    operands = [first, second, third, fourth, (a_scales << 23)[:, :, None]]
-    word = tl.inline_asm_elementwise(
-        _CONVERT_TWO_WORDS, "=&v,=&v" + ",v" * 10, operands, tl.int32, True, 2
-    )
-    a_codes = tl.join(tl.join(word, word >> 16), tl.join(word >> 8, word >> 24)).to(tl.uint8)
-    a_codes = a_codes.reshape(pairs.shape[0], codes.shape[1])
-    return tl.dot_scaled(a_codes, a_scales.to(tl.uint8), "e2m1", codes.T, scales, "e2m1", sums)
+def _quantise(pairs: tensor) -> tuple[tensor, tensor]:
+    """The codes and scale bytes of rows of bf16 pairs, by gfx950's convert."""
+    ROWS: constexpr = pairs.shape[0]
+    even, odd = pairs.reshape(ROWS, pairs.shape[1] // 16, 4, 2, 2).split()
+    quarters = even.split() + odd.split()
+    halves = quarters[0] & BOTH_MAGNITUDES
+    # LLVM misses hazards in inline assembly, so each result replaces a value that LLVM has made.
+    for i in tl.static_range(1, 4):
+        two = [halves, quarters[i] & BOTH_MAGNITUDES]
+        halves = tl.inline_asm_elementwise(_MAX_OF_HALVES, "=v,0,v", two, tl.int32, True, 1)
+    scales = _scale_byte(tl.max(tl.maximum(halves & 0xFFFF, halves >> 16), 2, keep_dims=True))
+    operands = [quarters[0], quarters[2], quarters[1], quarters[3], scales << 23, halves]
+    registers: constexpr = "=&v,=&v" + ",v" * 10 + ",0,1"
+    word = tl.inline_asm_elementwise(_CONVERT_TWO_WORDS, registers, operands, tl.int32, True, 2)
+    codes = tl.join(tl.join(word, word >> 16), tl.join(word >> 8, word >> 24)).to(tl.uint8)
+    return codes.reshape(pairs.shape), scales.to(tl.uint8).reshape(ROWS, scales.shape[1])
 
 
 # Four bytes ($4) become their four low codes ($0, $1) and four high codes ($2, $3), as bf16 values
@@ -538,7 +559,8 @@ def _round_to_fp4(bits: tensor, scale_bytes: tensor) -> tensor:
 @triton.jit
 def _multiply_sm90(pairs: tensor, codes: tensor, scales: tensor, sums: tensor) -> tensor:
     """The same on Hopper, through bf16. Weights are a quarter of their value, so none overflows."""
-    a_shape: constexpr = (pairs.shape[0], codes.shape[1])
+    a_shape: constexpr = pairs.shape
+    pairs = pairs.reshape(a_shape[0], scales.shape[1], BLOCK // 2)
     a_scales = _scale_byte(tl.max(tl.maximum(pairs & MAGNITUDE, (pairs >> 16) & MAGNITUDE), 2))
     a_even = _round_to_fp4(pairs << 16, a_scales[:, :, None]).reshape(a_shape)
     a_odd = _round_to_fp4(pairs & -0x10000, a_scales[:, :, None]).reshape(a_shape)
@@ -556,13 +578,13 @@ def _multiply_sm90(pairs: tensor, codes: tensor, scales: tensor, sums: tensor) -
 
 
 @triton.jit
-def _tile_sums(
-    a: tensor, b: tensor, b_scales: tensor, a_pitch: tensor, m: tensor, row0: tensor,
-    column0: tensor, k0: tensor,
+def _tile(
+    a: tensor, b: tensor, b_scales: tensor, c: tensor, a_pitch: tensor, m: tensor, k0: tensor,
     N: constexpr, K: constexpr, ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
-    STAGES: constexpr, GFX950: constexpr,
-) -> tensor:  # fmt: skip
-    """One tile's fp32 sums over STAGES * DEPTH values of k from k0. A comes as int32 pairs."""
+    STAGES: constexpr, POLICY: constexpr, GFX950: constexpr,
+) -> None:  # fmt: skip
+    """Stores this program's sums over STAGES * DEPTH values of k from k0. A is int32 pairs."""
+    row0, column0 = tl.program_id(1) * ROWS, tl.program_id(0) * COLUMNS
     PADDED_K: constexpr = (K + SCALE_TILE_K - 1) // SCALE_TILE_K * SCALE_TILE_K
     FRAG_BYTES: constexpr = FRAG_N // 2  # of B_shuffle, for each value of k; of the scales, one
     RAGGED: constexpr = K % (STAGES * DEPTH) != 0
@@ -588,13 +610,12 @@ def _tile_sums(
         if RAGGED:
             left = K - k0 - stage * DEPTH  # a multiple of K_UNIT, which A's mask spells out
             pairs = tl.load(a + a_offsets, a_columns < left // K_UNIT * (K_UNIT // 2), 0)
-            codes = tl.load(b + b_offsets, b_columns < left * FRAG_BYTES, 0, cache_modifier=".cg")
+            codes = tl.load(b + b_offsets, b_columns < left * FRAG_BYTES, 0)
             scales = tl.load(b_scales + scale_offsets, scale_columns < left + (PADDED_K - K), 0)
         else:
             pairs = tl.load(a + a_offsets)
-            codes = tl.load(b + b_offsets, cache_modifier=".cg")
-            scales = tl.load(b_scales + scale_offsets, cache_modifier=".cg")
-        pairs = pairs.reshape(ROWS, DEPTH // BLOCK, BLOCK // 2)
+            codes = tl.load(b + b_offsets, cache_modifier=POLICY)
+            scales = tl.load(b_scales + scale_offsets, cache_modifier=POLICY)
         codes = codes.reshape((COLUMNS // FRAG_N, DEPTH // BLOCK) + CODE_AXES)
         codes = codes.permute(CODE_ORDER.value).reshape(COLUMNS, DEPTH // 2)
         scales = scales.reshape((COLUMNS // PAIR_N, DEPTH // SCALE_TILE_K) + SCALE_AXES)
@@ -602,58 +623,40 @@ def _tile_sums(
         if K != PADDED_K:
             scales = tl.where(tl.arange(0, DEPTH // BLOCK)[None, :] * BLOCK < left, scales, 0)
         if GFX950:
-            sums = _multiply_gfx950(pairs, codes, scales, sums)
+            a_codes, a_scales = _quantise(pairs)
+            sums = tl.dot_scaled(a_codes, a_scales, "e2m1", codes.T, scales, "e2m1", sums)
         else:
             sums = _multiply_sm90(pairs, codes, scales, sums)
         a += DEPTH // 2
         b += DEPTH * FRAG_BYTES
         b_scales += DEPTH
-    return sums if GFX950 else sums * 4
 
-
-@triton.jit
-def _store_tile(
-    c: tensor, sums: tensor, m: tensor, row0: tensor, column0: tensor, N: constexpr
-) -> None:
-    rows = tl.arange(0, sums.shape[0])[:, None]
-    columns = tl.arange(0, sums.shape[1])[None, :]
-    inside = rows < m - row0
-    if N % sums.shape[1] != 0:
-        inside &= columns < N - column0
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    inside = (row < m - row0) & (column < N - column0)
     c += row0.to(tl.int64) * N + column0
-    tl.store(c + (rows * N + columns), sums.to(c.dtype.element_ty), inside, cache_modifier=".wt")
+    sums = (sums if GFX950 else sums * 4).to(c.dtype.element_ty)
+    tl.store(c + (row * N + column), sums, inside, cache_modifier=".wt")
 
 
 @triton.jit(do_not_specialize=["m"])
 def _fused_kernel(
     a: tensor, b: tensor, b_scales: tensor, c: tensor, a_pitch: tensor, m: tensor,
     N: constexpr, K: constexpr, ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
-    GFX950: constexpr,
+    STAGES: constexpr, POLICY: constexpr, GFX950: constexpr,
 ) -> None:  # fmt: skip
     """A program computes a tile of C over all of k."""
-    ACROSS: constexpr = (N + COLUMNS - 1) // COLUMNS
-    row0, column0 = tl.program_id(0) // ACROSS * ROWS, tl.program_id(0) % ACROSS * COLUMNS
-    STAGES: constexpr = (K + DEPTH - 1) // DEPTH
-    sums = _tile_sums(
-        a, b, b_scales, a_pitch, m, row0, column0, 0, N, K, ROWS, COLUMNS, DEPTH, STAGES, GFX950
-    )
-    _store_tile(c, sums, m, row0, column0, N)
+    _tile(a, b, b_scales, c, a_pitch, m, 0, N, K, ROWS, COLUMNS, DEPTH, STAGES, POLICY, GFX950)
 
 
 @triton.jit(do_not_specialize=["m"])
 def _split_k_kernel(
     a: tensor, b: tensor, b_scales: tensor, partial: tensor, a_pitch: tensor, m: tensor,
     N: constexpr, K: constexpr, ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
-    GFX950: constexpr, STAGES: constexpr,
+    STAGES: constexpr, POLICY: constexpr, GFX950: constexpr,
 ) -> None:  # fmt: skip
     """A program computes a tile over one range of k, into partial[split]."""
-    ACROSS: constexpr = (N + COLUMNS - 1) // COLUMNS
-    tile, split = tl.program_id(0), tl.program_id(1)
-    row0, column0, k0 = tile // ACROSS * ROWS, tile % ACROSS * COLUMNS, split * (STAGES * DEPTH)
-    sums = _tile_sums(
-        a, b, b_scales, a_pitch, m, row0, column0, k0, N, K, ROWS, COLUMNS, DEPTH, STAGES, GFX950
-    )
-    _store_tile(partial + split.to(tl.int64) * m * N, sums, m, row0, column0, N)
+    c, k0 = partial + tl.program_id(2).to(tl.int64) * m * N, tl.program_id(2) * (STAGES * DEPTH)
+    _tile(a, b, b_scales, c, a_pitch, m, k0, N, K, ROWS, COLUMNS, DEPTH, STAGES, POLICY, GFX950)
 
 
 @triton.jit
@@ -672,6 +675,80 @@ def _merge_kernel(
     tl.store(c + first + offsets, sums.to(tl.bfloat16), inside, cache_modifier=".wt")
 
 
+@gluon.jit
+def _indices(ROWS: constexpr, COLUMNS: constexpr, LAYOUT: constexpr) -> tuple[tensor, tensor]:
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    return rows[:, None], gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@gluon.jit
+def _load(operand: tl.tuple, k: tensor, K: constexpr, SPAN: constexpr, POLICY: constexpr) -> tensor:
+    """An operand's stage from k on. What lies past K reads as zero."""
+    start, items_per_unit, offsets, units = operand
+    mask = units < (K - k) // K_UNIT if K % SPAN else None
+    return cdna4.buffer_load(start + k // K_UNIT * items_per_unit, offsets, mask, cache=POLICY)
+
+
+@gluon.jit(do_not_specialize=["m"])
+def _gluon_kernel(
+    a: tensor, b: tensor, b_scales: tensor, c: tensor, a_pitch: tensor, m: tensor,
+    N: constexpr, K: constexpr, ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
+    STAGES: constexpr, POLICY: constexpr, GFX950: constexpr,
+) -> None:  # fmt: skip
+    """Either of those kernels, with the HIP kernel's layouts and its order of loads."""
+    WAVES: constexpr = gl.num_warps()
+    SPAN: constexpr = STAGES * DEPTH
+    FRAGS: constexpr = COLUMNS // FRAG_N // WAVES
+    SUMS: constexpr = AMDMFMALayout(4, [16, 16, 128], True, [1, WAVES], tiles_per_warp=[1, FRAGS])
+    A: constexpr = gl.DotOperandLayout(0, SUMS, 16)
+    B: constexpr = gl.DotOperandLayout(1, SUMS, 16)
+    A_SCALES: constexpr = cdna4.get_mfma_scale_layout(A, [ROWS, DEPTH // BLOCK])
+    B_SCALES: constexpr = cdna4.get_mfma_scale_layout(B, [COLUMNS, DEPTH // BLOCK])
+    HALF_BLOCKS: constexpr = gl.BlockedLayout([1, 8], [2, 32], [WAVES, 1], [1, 0])
+    SWIZZLED: constexpr = gl.SwizzledSharedLayout(16, 1, 16, [1, 0])
+    PLAIN: constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+    a_codes = gl.allocate_shared_memory(gl.uint8, [ROWS, DEPTH // 2], SWIZZLED)
+    a_scales = gl.allocate_shared_memory(gl.uint8, [ROWS, DEPTH // BLOCK], PLAIN)
+
+    # B and its scale words go straight to the lanes that multiply them.
+    row0, column0 = gl.program_id(1) * ROWS, gl.program_id(0) * COLUMNS
+    row, pair = _indices(ROWS, DEPTH // 2, HALF_BLOCKS)
+    offsets = gl.minimum(row, m - 1 - row0) * a_pitch + pair
+    of_a = a + row0.to(gl.int64) * a_pitch, K_UNIT // 2, offsets, pair // (K_UNIT // 2)
+    byte, column = _indices(DEPTH // 2, COLUMNS, B)
+    column = gl.minimum(column, N - 1 - column0) if N % COLUMNS else column
+    offsets = column // 16 * (8 * K) + byte // 16 * 256 + column % 16 * 16 + byte % 16
+    of_b = b + column0.to(gl.int64) * (K // 2), 8 * K_UNIT, offsets, byte // (K_UNIT // 2)
+    column, block = _indices(COLUMNS, DEPTH // BLOCK, B_SCALES)
+    PAIR_WORDS: constexpr = (K + SCALE_TILE_K - 1) // SCALE_TILE_K * 64
+    offsets = column // PAIR_N * PAIR_WORDS + block // 8 * 64 + block % 4 * 16 + column % 16
+    words = b_scales.to(gl.pointer_type(gl.int32)) + column0.to(gl.int64) * (PAIR_WORDS // PAIR_N)
+    of_scales, shift = (words, 16, offsets, block // 2), block // 4 % 2 * 16 + column // 16 % 2 * 8
+
+    # Each operand is loaded again as soon as its registers are free.
+    k0 = gl.program_id(2) * SPAN
+    k = k0 + (gl.program_id(0) // DIES + gl.program_id(1)) % STAGES * DEPTH
+    pairs, scales = _load(of_a, k, K, SPAN, ""), _load(of_scales, k, K, SPAN, "")
+    codes, sums = _load(of_b, k, K, SPAN, POLICY), gl.zeros((ROWS, COLUMNS), gl.float32, SUMS)
+    for LAST in gl.static_range(2):  # the last stage has its own code, which loads nothing
+        for _ in range(1 if LAST else STAGES - 1):
+            k = gl.where(k + DEPTH < k0 + SPAN, k + DEPTH, k0)
+            quantised = _quantise(pairs)
+            pairs = pairs if LAST else _load(of_a, k, K, SPAN, "")
+            a_codes.store(quantised[0])
+            a_scales.store(quantised[1])
+            left, right = a_scales.load(A_SCALES), (scales >> shift).to(gl.uint8)
+            sums = cdna4.mfma_scaled(a_codes.load(A), left, "e2m1", codes, right, "e2m1", sums)
+            if not LAST:
+                scales, codes = _load(of_scales, k, K, SPAN, ""), _load(of_b, k, K, SPAN, POLICY)
+
+    # A buffer store needs no branch, under which LLVM would run the last matrix instructions too.
+    row, column = _indices(ROWS, COLUMNS, SUMS)
+    inside = (row < m - row0) & (column < N - column0)
+    c += (gl.program_id(2).to(gl.int64) * m + row0) * N + column0
+    cdna4.buffer_store(sums.to(c.dtype.element_ty), c, row * N + column, inside, ".cs")
+
+
 # ---- 3. Plans ----
 
 _COMPUTE_UNITS = {"gfx950": 256, "sm90": 132}
@@ -685,7 +762,7 @@ class _Chip:
     device: torch.device
     arch: str
     compute_units: int
-    counters: Tensor  # zeros, which every launch leaves as it found them
+    slots: Tensor  # for splits of k: zeros, which every launch leaves as it found them
     winners: dict[tuple[int, int, int], "_Plan"] = field(default_factory=dict)
 
 
@@ -701,7 +778,7 @@ class _HipKernel(NamedTuple):
     k_tiles: int
     b_policy: str = "CACHED"
     c_policy: str = "ONCE"
-    reduction: str = "UNSPLIT"
+    reduction: str = "Unsplit"
 
 
 _HIP_KERNELS = [  # where costs tie, the earlier one is the default
@@ -710,14 +787,14 @@ _HIP_KERNELS = [  # where costs tie, the earlier one is the default
     _HipKernel(16, 4, c_policy="CACHED"),
     _HipKernel(16, 8, b_policy="ONCE"),
     _HipKernel(16, 8),
-    _HipKernel(16, 4, b_policy="ONCE", reduction="WRITE_THROUGH"),
-    _HipKernel(16, 4, reduction="WRITE_THROUGH"),
-    _HipKernel(16, 4, reduction="FENCED"),
+    _HipKernel(16, 8, b_policy="ONCE", reduction="Polled"),
+    _HipKernel(16, 8, reduction="Polled"),
+    _HipKernel(16, 4, b_policy="ONCE", reduction="Polled"),
     _HipKernel(32, 4),
     _HipKernel(32, 4, c_policy="CACHED"),
 ]
 _HIP_FLAGS = ["-O3", "--offload-arch=gfx950", "-mllvm", "-amdgpu-kernarg-preload-count=14"]
-_MOST_GRID_ROWS = 1 << 18  # a grid is at most 65,535 workgroups high
+_MOST_GRID_ROWS = 1 << 17  # a grid is at most 65,535 workgroups high
 
 
 def _hip_source() -> str:
@@ -773,33 +850,24 @@ class _HipSplitK(_Plan):
         return cdiv(n, self.pairs * _PAIR_N * unit) * unit, down
 
     def launch(self, chip: _Chip, a: Tensor, b: Tensor, scales: Tensor, c: Tensor) -> None:
-        if chip.arch != "gfx950":
-            raise ValueError(f"plan ({self}) is for another chip than {chip.arch}")
         (m, n), k = c.shape, a.shape[1]
         split_k = cdiv(k, _SCALE_TILE_K * self.splits) * _SCALE_TILE_K
-        splits, reduction = cdiv(k, split_k), [0, 0]
-        if self.kernel.reduction != "UNSPLIT":
-            slots = cdiv(m, self.kernel.rows) * cdiv(n, _PAIR_N)
-            partial = c.new_empty((slots, splits, self.kernel.rows, _PAIR_N), dtype=torch.float32)
-            if len(chip.counters) < slots * _COUNTER_WORDS:
-                chip.counters = chip.counters.new_zeros(slots * _COUNTER_WORDS)
-            reduction = [partial.data_ptr(), chip.counters.data_ptr()]
+        splits, words = cdiv(k, split_k), cdiv(m, self.kernel.rows) * cdiv(n, _PAIR_N) * _SLOT_WORDS
+        if self.kernel.reduction == "Polled" and len(chip.slots) < words:
+            chip.slots = chip.slots.new_zeros(words)
         sizes = a.stride(0) * a.itemsize, m, n, k, self.pairs, split_k // _K_TILE, splits
-        values = (ctypes.c_uint64 * 13)(
-            *map(Tensor.data_ptr, (a, b, scales, c)), *sizes, *reduction
-        )
+        pointers = map(Tensor.data_ptr, (a, b, scales, chip.slots))
+        values = (ctypes.c_uint64 * 13)(*pointers, *sizes, 0, c.data_ptr())
         arguments = (ctypes.c_void_p * 13)(*(ctypes.addressof(values) + 8 * i for i in range(13)))
         grid = (ctypes.c_uint32 * 3)(*self.tiles(m, n), splits)
-        waves = self.kernel.k_tiles + self.pairs
-        if error := _hip_launcher()(_HIP_KERNELS.index(self.kernel), grid, waves, arguments):
+        if error := _hip_launcher()(_HIP_KERNELS.index(self.kernel), grid, self.pairs, arguments):
             raise RuntimeError(f"{self} failed to launch: {error.decode()}")
 
     def __str__(self) -> str:
         rows, k_tiles, b_policy, c_policy, reduction = self.kernel
         text = f"C++ split-K {rows}x{self.pairs * _PAIR_N}x{k_tiles * _K_TILE}"
         text += ", B read once" * (b_policy == "ONCE") + ", C cached" * (c_policy == "CACHED")
-        protocol = reduction.lower().replace("_", "-")
-        return text + f", {self.splits} splits, {protocol}" * (reduction != "UNSPLIT")
+        return text + f", {self.splits} splits" * (reduction == "Polled")
 
 
 @dataclass(frozen=True)
@@ -808,72 +876,50 @@ class _TritonPlan(_Plan):
     columns: int
     depth: int
     warps: int = 4
-
-    def workgroups(self, m: int, n: int) -> int:
-        return cdiv(m, self.rows) * cdiv(n, self.columns)
-
-    def _start(self, kernel: Any, splits: int, arch: str, *tensors: Tensor, **more: int) -> None:
-        a, b, scales, c = tensors
-        (m, k), n, pairs = a.shape, len(b), a.view(torch.int32)
-        if arch == "gfx950":
-            more["matrix_instr_nonkdim"] = _FRAG_N
-        kernel[self.workgroups(m, n), splits](
-            pairs, b.view(torch.uint8), scales.view(torch.uint8), c, pairs.stride(0), m,
-            n, k, self.rows, self.columns, self.depth, arch == "gfx950",
-            num_warps=self.warps, num_stages=2, enable_fp_fusion=False, **more,
-        )  # fmt: skip
-
-    def __str__(self) -> str:
-        return f"{self.rows}x{self.columns}x{self.depth}, {self.warps} warps"
-
-
-@dataclass(frozen=True)
-class _Fused(_TritonPlan):
-    def launch(self, chip: _Chip, a: Tensor, b: Tensor, scales: Tensor, c: Tensor) -> None:
-        self._start(_fused_kernel, 1, chip.arch, a, b, scales, c)
-
-    def __str__(self) -> str:
-        return f"Triton fused {super().__str__()}"
-
-
-@dataclass(frozen=True)
-class _TritonSplitK(_TritonPlan):
     splits: int = 1
+    gluon: bool = False
 
-    def filling(self, m: int, n: int, k: int, units: int) -> "_TritonSplitK":
+    def filling(self, m: int, n: int, k: int, units: int) -> "_TritonPlan":
         """With as many splits as fill the compute units without exceeding them."""
-        splits = min(cdiv(k, self.depth), units // self.workgroups(m, n))
-        return replace(self, splits=max(splits, 1))
+        tiles = cdiv(m, self.rows) * cdiv(n, self.columns)
+        return replace(self, splits=max(min(cdiv(k, self.depth), units // tiles), 1))
 
     def launch(self, chip: _Chip, a: Tensor, b: Tensor, scales: Tensor, c: Tensor) -> None:
-        stages = cdiv(a.shape[1], self.depth * self.splits)
-        splits = cdiv(a.shape[1], self.depth * stages)
-        partial = c.new_empty((splits, *c.shape), dtype=torch.float32)
-        self._start(_split_k_kernel, splits, chip.arch, a, b, scales, partial, STAGES=stages)
-        width = 256
-        _merge_kernel[(cdiv(c.numel(), width),)](
-            partial, c, c.numel(), splits, width, num_warps=1, enable_fp_fusion=False
-        )
+        (m, k), n, pairs, gfx950 = a.shape, len(b), a.view(torch.int32), chip.arch == "gfx950"
+        stages = cdiv(k, self.depth * self.splits)
+        splits = cdiv(k, self.depth * stages)
+        sums = c if splits == 1 else c.new_empty((splits, m, n), dtype=torch.float32)
+        kernel = _gluon_kernel if self.gluon else _fused_kernel if splits == 1 else _split_k_kernel
+        b_policy = "" if gfx950 and m > self.rows else ".cg"  # cached, if other programs want it
+        kernel[cdiv(n, self.columns), cdiv(m, self.rows), splits](
+            pairs, b.view(torch.uint8), scales.view(torch.uint8), sums, pairs.stride(0), m,
+            n, k, self.rows, self.columns, self.depth, stages, b_policy, gfx950,
+            num_warps=self.warps, num_stages=2, enable_fp_fusion=False,
+            **{"matrix_instr_nonkdim": _FRAG_N, "waves_per_eu": 2} if gfx950 else {},
+        )  # fmt: skip
+        if splits > 1:
+            _merge_kernel[(cdiv(m * n, 256),)](sums, c, m * n, splits, 256, num_warps=1)
 
     def __str__(self) -> str:
-        return f"Triton split-K {super().__str__()}, {self.splits} splits"
+        text = f"{self.rows}x{self.columns}x{self.depth}, {self.warps} warps"
+        text = f"fused {text}" if self.splits == 1 else f"split-K {text}, {self.splits} splits"
+        return f"Triton {text}" + ", in Gluon" * self.gluon
 
 
 @dataclass(frozen=True)
 class _Library(_Plan):
     """On Hopper, the CUDA kernels of the package that this entry belongs to."""
 
-    def launch(self, chip: _Chip, a: Tensor, b: Tensor, scales: Tensor, c: Tensor) -> None:
-        from mxfp4_mm import gemm
+    gemm: Any
 
-        gemm(a, b, scales, out=c)
+    def launch(self, chip: _Chip, a: Tensor, b: Tensor, scales: Tensor, c: Tensor) -> None:
+        self.gemm(a, b, scales, out=c)
 
     def __str__(self) -> str:
         return "mxfp4_mm.gemm"
 
 
-_PLAIN = _Fused(16, 128, 256)  # suits any shape on either chip
-_REDUCTION_COSTS = {"UNSPLIT": 0, "WRITE_THROUGH": 2.3, "FENCED": 5.4}
+_PLAIN = _TritonPlan(16, 128, 256)  # suits any shape on either chip
 _SHORT_K = 1024  # below this, a launch is over in one trip to memory
 
 
@@ -884,48 +930,46 @@ def _hip_cost(plan: _HipSplitK, m: int, n: int, k: int, units: int) -> float:
     from_memory = cdiv(stages, min(_PHASES, cdiv(m, rows)))  # the others find B in L2
     across, down = plan.tiles(m, n)
     rounds = cdiv(across * down * plan.splits, units)
-    overlap = 0.92 if rounds == 2 else 1  # two workgroups on a CU hide each other's waits
-    work = overlap * rounds * stages * k_tiles * (0.004 * rows + 0.003 * plan.pairs)
-    return work + 0.28 * from_memory + 0.08 * stages + _REDUCTION_COSTS[reduction]
+    work = rounds * stages * k_tiles * (0.004 * rows + 0.003 * plan.pairs)
+    return work + 0.28 * from_memory + 0.08 * stages + 1.4 * (reduction == "Polled")
 
 
 def _hip_plans(m: int, n: int, k: int, units: int) -> list[_Plan]:
     """Each kernel at its best sizes, the likely fastest first, less those that cannot win."""
-    cost = functools.partial(_hip_cost, m=m, n=n, k=k, units=units)
-    ranked = []
+    cost, ranked = functools.partial(_hip_cost, m=m, n=n, k=k, units=units), []
     for kernel in _HIP_KERNELS:
         if kernel.b_policy == "ONCE" and m > kernel.rows:
             continue  # other workgroups would have to fetch B again
-        pairs = range(1, 1 + (_MOST_PAIRS if kernel.k_tiles == 4 else 1))  # more fill the queue
-        splits = [1] if kernel.reduction == "UNSPLIT" else range(2, 1 + _MOST_SPLITS)
+        pairs = range(1, 1 + (_MOST_PAIRS if kernel.k_tiles == 4 else 2))  # more fill the queue
+        splits = [1] if kernel.reduction == "Unsplit" else range(2, 1 + _MOST_SPLITS)
         plans = itertools.starmap(_HipSplitK, itertools.product([kernel], pairs, splits))
         ranked.append(min(plans, key=cost))
     ranked.sort(key=cost)
-    close = [plan for plan in ranked[:5] if cost(plan) < 1.25 * cost(ranked[0])]
-    # AMD does not promise the write-through reduction in words, so a plan without it remains.
-    promised = next(plan for plan in ranked if plan.kernel.reduction != "WRITE_THROUGH")
-    return list(dict.fromkeys([*close, promised]))
+    return [plan for plan in ranked[:5] if cost(plan) < 1.25 * cost(ranked[0])]
 
 
 def _gfx950_plans(m: int, n: int, k: int, units: int) -> list[_Plan]:
-    """The Triton tiles did well on the chip in other entries: they insure us against our model."""
-    insurance: list[_Plan]
+    """Triton's tiles outside Gluon did well on the chip in other entries: they are insurance."""
+    plan, in_gluon = _TritonPlan, functools.partial(_TritonPlan, depth=512, gluon=True)
     if m <= 32 and k < _SHORT_K:
-        insurance = [_Fused(4, 128, 256), _Fused(8, 128, 256), _Fused(16, 32, 256)]
+        tiles = [in_gluon(16, 32, warps=2), plan(8, 128, 256), plan(16, 32, 256)]
     elif m <= 16:
-        splits = [_TritonSplitK(16, 128, 512), _TritonSplitK(16, 64, 512)]
-        insurance = [plan.filling(m, n, k, units) for plan in splits]
+        tiles = [it.filling(m, n, k, units) for it in (in_gluon(16, 128), plan(16, 128, 512))]
     elif m <= 256:
-        insurance = [_PLAIN, _Fused(16, 128, 512), _Fused(16, 256, 512, warps=8)]
+        tiles = [in_gluon(16, 128), in_gluon(32, 128, warps=8), _PLAIN, plan(16, 256, 512, 8)]
     else:
-        insurance = [_Fused(64, 128, 256)]
-    return [*_hip_plans(m, n, k, units), *insurance]
+        tiles = [in_gluon(32, 128), plan(64, 128, 256)]
+    return [*_hip_plans(m, n, k, units), *tiles]
 
 
 def _sm90_plans(m: int, n: int, k: int, units: int) -> list[_Plan]:
-    library = [_Library()] * (importlib.util.find_spec("mxfp4_mm") is not None)
-    split_k = [_TritonSplitK(16, 128, 256).filling(m, n, k, units)] * (m <= 16 and k >= _SHORT_K)
-    return [*library, *split_k, _PLAIN]
+    split_k = _PLAIN.filling(m, n, k, units) if m <= 16 and k >= _SHORT_K else _PLAIN
+    plans: list[_Plan] = [*dict.fromkeys([split_k, _PLAIN])]
+    try:
+        from mxfp4_mm import gemm
+    except ImportError:
+        return plans
+    return [_Library(gemm), *plans]
 
 
 def _row_bucket(m: int) -> int:
@@ -1115,8 +1159,8 @@ def _chip_of(driver: Any, device: torch.device) -> _Chip:
     arch = f"sm{target.arch}" if target.backend == "cuda" else target.arch
     if arch not in _COMPUTE_UNITS:
         raise RuntimeError(f"this GPU is {arch}; the kernels run on {_SUPPORTED}")
-    counters = torch.zeros(0, dtype=torch.int32, device=device)
-    return _Chip(driver, device, arch, properties["multiprocessor_count"], counters)
+    slots = torch.zeros(0, dtype=torch.int32, device=device)
+    return _Chip(driver, device, arch, properties["multiprocessor_count"], slots)
 
 
 def _scale_shape(n: int, k: int) -> tuple[int, int]:
@@ -1172,7 +1216,10 @@ def run(
     if out is not None:
         _check_tensor("out", out, (torch.bfloat16,), a)
         _check_shape("out", out, (m, n), n, k)
-    return _launch(_chip(a.device), plan, a, b_shuffle, b_scale_sh, out)
+    chip = _chip(a.device)
+    if chip.arch != "gfx950" and (isinstance(plan, _HipSplitK) or getattr(plan, "gluon", False)):
+        raise ValueError(f"plan ({plan}) is for another chip than {chip.arch}")
+    return _launch(chip, plan, a, b_shuffle, b_scale_sh, out)
 
 
 def best_plan(a: Tensor, b_shuffle: Tensor, b_scale_sh: Tensor) -> _Plan:

@@ -8,7 +8,7 @@ ROOT = Path(__file__).resolve().parent.parent
 ENTRY, BACKENDS = ROOT / "submission.py", ROOT / "mxfp4_mm/_backends"
 FILES = (
     "csrc/mxfp4.cuh",
-    *(f"cdna4/csrc/{name}.cuh" for name in ("gfx950", "fp4_operands", "loads", "split_k")),
+    *(f"cdna4/csrc/{name}.cuh" for name in ("gfx950", "fp4_operands", "split_k")),
 )
 COPY = re.compile(r'^(_HIP_KERNEL = r"""\n).*?(?=^"""$)', re.MULTILINE | re.DOTALL)
 

@@ -16,13 +16,13 @@ from tests.backends.support import assert_same, forced
 def plans(activations):
     for plan in cdna4.variants(Call(1, 16, 64, activations)):
         if plan.kernel == "split_k":
-            plan = plan._replace(columns=96, splits=1 if "UNSPLIT" in plan.options else 3)
+            plan = plan._replace(columns=96, splits=1 if "Unsplit" in plan.options else 3)
         yield plan
 
 
 LARGE = [plan for plan in plans("mxfp4") if plan.kernel == "large"]
-# The entry's tests run every variant of this kernel.
-SPLIT_K = [plan for plan in plans("mxfp4") if "FENCED" in plan.options or plan.rows == 32][:2]
+# The entry's tests run every variant of this kernel but those that count their splits in.
+SPLIT_K = [plan for plan in plans("mxfp4") if plan.splits > 1 or plan.rows == 32][1:4]
 
 
 @pytest.fixture

@@ -141,7 +141,7 @@ def test_the_ragged_cases_reach_every_kernel_of_ours():
     assert {plan.kernel for plan in plans if is_cpp(plan)} == set(submission._HIP_KERNELS)
 
     def triton_tiles(plans):
-        return {(type(it), it.rows, it.columns, it.depth) for it in plans if not is_cpp(it)}
+        return {(it.gluon, it.rows, it.columns, it.depth) for it in plans if not is_cpp(it)}
 
     sizes = itertools.product([1, 16, 32, 256, 4096], [64, 8192], [512, 4096])
     offered = (plan for shape in sizes for plan in submission.candidates("gfx950", *shape))

@@ -18,10 +18,9 @@ def test_every_mutant_still_applies_to_the_entry():
     [
         ("a row too many stored", "5,208,320", "out of bounds"),
         ("scale padding used", "5,208,320", "outputs are wrong"),
-        ("sums stored without sc1", "13,80,8384", "unsafe hand-over"),
-        ("sums loaded without sc1", "13,80,8384", "unsafe hand-over"),
-        ("no wait before counting in", "13,80,8384", "hand-over|race"),
-        ("no acquire fence", "13,80,8384", "fenced.*unsafe hand-over"),
+        ("sums stored without sc1", "13,80,8384", "hand-over|race"),
+        ("sums loaded without sc1", "13,80,8384", "hand-over|race"),
+        ("no polling", "13,80,8384", "hand-over|race"),
     ],
 )
 def test_a_bug_in_the_hip_kernel_fails_the_entry(name, shape, cause):

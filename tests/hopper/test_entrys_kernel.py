@@ -21,9 +21,9 @@ SOURCE = str(Path(__file__).with_name("kernels") / "split_k_on_hopper.cu")
 
 
 def plan_of(pairs, splits):
-    """Hopper's operands are larger, so fewer k-tiles fit shared memory."""
-    options = 2, "CACHED", "ONCE", "FENCED" if splits > 1 else "UNSPLIT"
-    return Plan("split_k", 16, 32 * pairs, options, splits)
+    """A tile is one fragment high, which on Hopper is 8 rows."""
+    options = 4, "CACHED", "ONCE", "Polled" if splits > 1 else "Unsplit"
+    return Plan("split_k", 8, 32 * pairs, options, splits)
 
 
 def schedule(*arguments):
@@ -32,7 +32,7 @@ def schedule(*arguments):
     (launch,) = original.launches
     function = launch.kernel.function.replace("SplitK", "entry::SplitK")
     function = "entry::" + function.replace("Unchanged", "entry::Unchanged")
-    for name in "UNSPLIT", "FENCED":
+    for name in "Unsplit", "Polled":
         function = function.replace(name, f"entry::{name}")
     own = kernel(SOURCE, function, ROUNDS_A=True, Epilogue="Unchanged")
     return original._replace(launches=[launch._replace(kernel=own, threads=launch.threads // 2)])

@@ -1,5 +1,7 @@
 """Which plans to force, and how to hold each to a result."""
 
+from dataclasses import replace
+
 import torch
 
 import mxfp4_mm
@@ -7,7 +9,7 @@ import submission
 import task
 
 OFFICIAL = [(case["m"], case["n"], case["k"]) for case in task.TESTS + task.BENCHMARKS]
-TRITON_KERNELS = [submission._PLAIN, submission._TritonSplitK(16, 128, 512, splits=2)]
+TRITON_KERNELS = [submission._PLAIN, submission._TritonPlan(16, 128, 512, splits=2)]
 
 
 def chip():
@@ -23,14 +25,14 @@ def is_cpp(plan):
 
 
 def hip_plan(kernel, pairs=3):
-    return submission._HipSplitK(kernel, pairs, splits=1 if kernel.reduction == "UNSPLIT" else 3)
+    return submission._HipSplitK(kernel, pairs, splits=1 if kernel.reduction == "Unsplit" else 3)
 
 
 def cpp_plans():
     """A plan for each C++ kernel that is built for this chip."""
     if arch() == "gfx950":
         return [hip_plan(kernel) for kernel in submission._HIP_KERNELS]
-    return [submission._Library()]
+    return [submission._Library(mxfp4_mm.gemm)]
 
 
 def every_plan():
@@ -40,8 +42,9 @@ def every_plan():
 
 
 def every_kernel():
-    """Every C++ plan, but one of each Triton kernel, which compiles anew for each n and k."""
-    return [*cpp_plans(), *TRITON_KERNELS]
+    """Every C++ plan, but only two of Triton's, which compiles anew for each n and k."""
+    fused, split_k = TRITON_KERNELS
+    return [*cpp_plans(), fused, replace(split_k, gluon=arch() == "gfx950")]
 
 
 def filled(rows, columns, value, device):

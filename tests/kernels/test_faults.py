@@ -47,7 +47,7 @@ def test_no_partial_sum_is_left_unwritten(device, monkeypatch):
         return tensor.new_full(size, nan, **options)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", new_nans)
-    too_many_splits = submission._TritonSplitK(16, 128, 512, splits=4)
+    too_many_splits = submission._TritonPlan(16, 128, 512, splits=4)
     assert_gives(1536, [*every_kernel(), too_many_splits], *ones(8, 64, 1536, device))
     assert (3, 8, 64) in poisoned
 

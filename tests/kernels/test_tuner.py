@@ -14,7 +14,7 @@ from tests.kernels.support import chip, ones
 SHAPE = 4, 64, 512
 PLANS = submission.candidates("gfx950", *SHAPE)
 RIGHT = submission._HipSplitK(submission._HipKernel(16, 4), pairs=1)
-SLOW = submission._Fused(16, 32, 256)
+SLOW = submission._TritonPlan(16, 32, 256)
 
 
 class Stopwatch:
@@ -84,7 +84,7 @@ def test_a_plan_that_adds_an_earlier_calls_sums_is_dropped(stopwatch):
 
 
 def test_no_kernel_is_the_judge_of_the_others(stopwatch, monkeypatch):
-    monkeypatch.setattr(submission._TritonPlan, "_start", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(submission._TritonPlan, "launch", lambda *_, **__: 1 / 0)
     stopwatch.times[RIGHT] = 1
     assert submission.best_plan(*ones(*SHAPE, "cpu")) == RIGHT
 

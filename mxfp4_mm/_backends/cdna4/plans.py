@@ -15,19 +15,19 @@ _PHASES, _MOST_PAIRS, _MOST_SPLITS = constants(
 # Rows, k-tiles in a stage, the cache policies of B and C, and how splits are added. Where costs
 # tie, the earlier one is the default.
 _SPLIT_K = [
-    (16, 4, "ONCE", "ONCE", "UNSPLIT"),
-    (16, 4, "CACHED", "ONCE", "UNSPLIT"),
-    (16, 4, "CACHED", "CACHED", "UNSPLIT"),
-    (16, 8, "ONCE", "ONCE", "UNSPLIT"),
-    (16, 8, "CACHED", "ONCE", "UNSPLIT"),
-    (16, 4, "ONCE", "ONCE", "WRITE_THROUGH"),
-    (16, 4, "CACHED", "ONCE", "WRITE_THROUGH"),
-    (16, 4, "CACHED", "ONCE", "FENCED"),
-    (32, 4, "CACHED", "ONCE", "UNSPLIT"),
-    (32, 4, "CACHED", "CACHED", "UNSPLIT"),
+    (16, 4, "ONCE", "ONCE", "Unsplit"),
+    (16, 4, "CACHED", "ONCE", "Unsplit"),
+    (16, 4, "CACHED", "CACHED", "Unsplit"),
+    (16, 8, "ONCE", "ONCE", "Unsplit"),
+    (16, 8, "CACHED", "ONCE", "Unsplit"),
+    (16, 4, "ONCE", "ONCE", "WriteThrough"),
+    (16, 4, "CACHED", "ONCE", "WriteThrough"),
+    (16, 4, "CACHED", "ONCE", "Fenced"),
+    (32, 4, "CACHED", "ONCE", "Unsplit"),
+    (32, 4, "CACHED", "CACHED", "Unsplit"),
 ]
 _SHORT_STAGE = 4  # k-tiles. bf16 operands are four times as large, so no longer stage fits LDS
-_REDUCTION_COSTS = {"UNSPLIT": 0, "WRITE_THROUGH": 2.3, "FENCED": 5.4}
+_REDUCTION_COSTS = {"Unsplit": 0, "WriteThrough": 2.3, "Fenced": 5.4}
 _NARROW, _WIDE = Plan("large", 128, 128), Plan("large", 128, 256)
 # Below either, a launch of its own for quantising A costs more than it saves.
 _LARGE_ROWS, _LARGE_PRODUCTS = 256, 6.5e9
@@ -64,13 +64,13 @@ def _close_split_k(kernels: list[Plan], call: Call, units: int) -> list[Plan]:
         if b_policy == "ONCE" and call.m > plan.rows:
             continue  # other workgroups would have to fetch B again
         most_pairs = _MOST_PAIRS if k_tiles == _SHORT_STAGE else 1  # more fill the queue of loads
-        splits = [1] if reduction == "UNSPLIT" else range(2, _MOST_SPLITS + 1)
+        splits = [1] if reduction == "Unsplit" else range(2, _MOST_SPLITS + 1)
         sizes = itertools.product(range(PAIR_N, most_pairs * PAIR_N + 1, PAIR_N), splits)
         ranked.append(min((plan._replace(columns=n, splits=s) for n, s in sizes), key=cost))
     ranked.sort(key=cost)
     close = [plan for plan in ranked[:_MOST_CLOSE] if cost(plan) < _CLOSE * cost(ranked[0])]
     # This one needs no scratch, nor the write-through that AMD does not promise in words.
-    unsplit = next(plan for plan in ranked if plan.options[-1] == "UNSPLIT")
+    unsplit = next(plan for plan in ranked if plan.options[-1] == "Unsplit")
     return [*dict.fromkeys([*close, unsplit])]
 
 

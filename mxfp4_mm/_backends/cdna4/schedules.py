@@ -10,7 +10,9 @@ from ..sources import constants
 
 K_TILE, FRAG_N = constants("csrc/mxfp4.cuh", "K_TILE", "FRAG_N")
 (WAVE,) = constants("cdna4/csrc/gfx950.cuh", "WAVE")
-DIES, _COUNTER_WORDS = constants("cdna4/csrc/split_k.cuh", "DIES", "COUNTER_WORDS")
+DIES, _QUANTISERS, _COUNTER_WORDS, _SLOT_WORDS = constants(
+    "cdna4/csrc/split_k.cuh", "DIES", "QUANTISERS", "COUNTER_WORDS", "SLOT_WORDS"
+)
 _A_TILE_ROWS, _A_TILE_K, _A_TILE_BYTES = constants(
     "cdna4/csrc/large.hip", "A_TILE_ROWS", "A_TILE_K", "A_TILE_BYTES"
 )
@@ -35,20 +37,22 @@ def _epilogue(call: Call) -> tuple[str, str, tuple[Address, ...]]:
 
 
 def _split_k(call: Call, plan: Plan, a: Address, c: Address) -> Schedule:
-    stage_k_tiles, *_, reduction = plan.options
+    reduction = plan.options[-1]
     epilogue, more_types, more = _epilogue(call)
     template = ", ".join(map(str, (plan.rows, *plan.options, epilogue)))
     function = f"split_k<SplitK<{template}>{more_types}>"
     k_tiles = 2 * cdiv(call.k, 2 * K_TILE * plan.splits)  # a split is whole scale tiles
     splits, pairs = cdiv(call.k, K_TILE * k_tiles), plan.columns // PAIR_N
-    slots = 0 if reduction == "UNSPLIT" else cdiv(call.m, plan.rows) * cdiv(call.n, PAIR_N)
+    slots = 0 if reduction == "Unsplit" else cdiv(call.m, plan.rows) * cdiv(call.n, PAIR_N)
     sizes = call.a_pitch, call.m, call.n, call.k, pairs, k_tiles, splits
     launch = Launch(
         kernel("cdna4/csrc/split_k.hip", function, ROUNDS_A=call.activations == "mxfp4"),
         (*split_k_tiles(call, plan), splits),
-        (a, *_WEIGHTS, c, *sizes, Address("scratch"), Address("counters"), *more),
-        threads=(int(stage_k_tiles) + pairs) * WAVE,
+        (a, *_WEIGHTS, Address("counters"), *sizes, Address("scratch"), c, *more),
+        threads=(_QUANTISERS + pairs) * WAVE,
     )
+    if reduction == "Polled":
+        return Schedule([launch], 0, slots * _SLOT_WORDS)
     partial_sums = slots * splits * plan.rows * PAIR_N * torch.float32.itemsize
     return Schedule([launch], partial_sums, slots * _COUNTER_WORDS)
 

@@ -36,6 +36,7 @@ template <class T, u32 N> struct Array {
   DEVICE const T& operator[](u32 i) const { return item[i]; }
 };
 typedef Array<Words, 4> Block;  // 32 bf16 values
+typedef Array<Words, 2> HalfBlock;
 
 struct Problem {
   const char *a, *b, *scales;

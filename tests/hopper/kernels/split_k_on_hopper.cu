@@ -19,30 +19,32 @@ template <class T> DEVICE void fetch_now(T) {}
 struct Buffer {
   const char* base;
   u32 bytes;
+  DEVICE volatile u32* words(u32 at) const { return (volatile u32*)(base + at); }
   template <u32 POLICY = CACHED, class T> DEVICE void read(T& got, u32 at) const {
     UNROLLED (u32 i = 0; i < sizeof(T) / 4; ++i) {
-      const u32 word = at < bytes ? __ldcg((const u32*)(base + at) + i) : 0;
+      const u32 word = at < bytes ? words(at)[i] : 0;
       memcpy((u32*)&got + i, &word, 4);
     }
   }
-  template <u32 POLICY> DEVICE void write(u32 at, const Sums& sums) const {
-    __stcg((float4*)(base + at), float4{sums.item[0], sums.item[1], sums.item[2], sums.item[3]});
+  template <u32 POLICY> DEVICE void write(u32 at, const Words& value) const {
+    if (at < bytes) UNROLLED (u32 i = 0; i < 4; ++i) words(at)[i] = value.word[i];
   }
 };
 
-// Hopper has only the fenced protocol.
-template <bool FENCES> DEVICE bool arrives_last(u32* counter, u32 count, u32 lane) {
-  __threadfence();
-  __syncwarp();
-  const u32 before = __shfl_sync(~0u, lane == 0 ? atomicInc(counter, count - 1) : 0, 0);
-  __threadfence();
-  return before == count - 1;
-}
+DEVICE u32 count_in(u32* counter, u32 lane) { return lane == 0 ? atomicAdd(counter, 1) : 0; }
+DEVICE u32 of_first_lane(u32 value) { return __shfl_sync(~0u, value, 0); }
+DEVICE bool in_any_lane(bool value) { return __any_sync(~0u, value); }
 
+// Here A is rounded only as it is read.
 struct SharedActivations {
-  Activations of[WAVE];
-  DEVICE void put(u32 lane, const Activations& a) { of[lane] = a; }
-  DEVICE Activations get(u32 lane) const { return of[lane]; }
+  HalfBlock rows[FRAG_M][8];
+  DEVICE void put(u32 row, u32 half_block, const HalfBlock& values) {
+    rows[row][half_block] = values;
+  }
+  DEVICE Activations get(u32 lane) const {
+    const HalfBlock* own = rows[lane_row(lane)] + 2 * lane_block(lane);
+    return quantise(Block{own[0][0], own[0][1], own[1][0], own[1][1]});
+  }
 };
 
 typedef Words StagedRow;

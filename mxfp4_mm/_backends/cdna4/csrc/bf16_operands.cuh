@@ -4,17 +4,22 @@
 
 typedef Block Activations, Weights;
 
+// A fragment's k-tile in LDS. The xor keeps the reads off each other's banks.
 struct SharedActivations {
-  Words quarters[4][WAVE];
-  DEVICE void put(u32 lane, const Block& a) {
-    UNROLLED (u32 i = 0; i < 4; ++i) quarters[i][lane] = a[i];
+  Words units[FRAG_M][16];
+  static DEVICE u32 place(u32 row, u32 unit) { return unit ^ (row + 4) % 16; }
+
+  DEVICE void put(u32 row, u32 half_block, const HalfBlock& values) {
+    UNROLLED (u32 i = 0; i < 2; ++i) units[row][place(row, 2 * half_block + i)] = values[i];
   }
+
   DEVICE Block get(u32 lane) const {
-    return {quarters[0][lane], quarters[1][lane], quarters[2][lane], quarters[3][lane]};
+    const u32 row = lane_row(lane);
+    Block block;
+    UNROLLED (u32 i = 0; i < 4; ++i) block[i] = units[row][place(row, 4 * lane_block(lane) + i)];
+    return block;
   }
 };
-
-DEVICE Activations quantise(const Block& block) { return block; }
 
 DEVICE Weights decode(const Array<Words, 1>& codes, const Array<u32, 1>& scales) {
   const float scale = __builtin_bit_cast(float, (scales[0] & 0xFF) << 23);

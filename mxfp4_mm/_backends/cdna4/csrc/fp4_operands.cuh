@@ -5,33 +5,42 @@
 struct Operand { Words codes; u32 scale; };  // the matrix instruction reads the scale's low byte
 typedef Operand Activations, Weights;
 
-struct SharedActivations {  // a fragment's k-tile in LDS
+// A fragment's k-tile in LDS. The xor keeps both the writes and the reads off each other's banks.
+struct SharedActivations {
   Words codes[WAVE];
   u32 scales[WAVE];
-  DEVICE void put(u32 lane, const Operand& a) { codes[lane] = a.codes, scales[lane] = a.scale; }
-  DEVICE Operand get(u32 lane) const { return {codes[lane], scales[lane]}; }
-};
+  static DEVICE u32 place(u32 row, u32 block) { return block * FRAG_M + (row ^ 2 * block); }
 
-DEVICE Activations quantise(const Block& block) {
-  Activations out;
-  Vector<unsigned short, 2> halves = 0;
-  UNROLLED (u32 i = 0; i < BLOCK / 2; ++i) {
-    u32 magnitudes = block[i / 4].word[i % 4] & both(MAGNITUDE);
-    halves = __builtin_elementwise_max(halves, __builtin_bit_cast(decltype(halves), magnitudes));
-    out.codes.word[i % 4] = magnitudes;  // the converts overwrite it; a dead value costs no move
-  }
-  u32 exponent = ((halves.x > halves.y ? halves.x : halves.y) + ROUND_UP) >> FRACTION_BITS;
-  u32 scale = __builtin_elementwise_max(exponent, FP4_EXPONENT + 1) - FP4_EXPONENT;
-  // Each convert writes one byte. Going round the words spares the wait between two such writes.
+  // Two adjacent lanes quantise a block, half each.
+  DEVICE void put(u32 row, u32 half_block, const HalfBlock& values) {
+    Vector<unsigned short, 2> halves = 0;
+    Vector<u32, 2> out;
+    UNROLLED (u32 i = 0; i < 8; ++i) {
+      const u32 sizes = values[i / 4].word[i % 4] & both(MAGNITUDE);
+      halves = __builtin_elementwise_max(halves, __builtin_bit_cast(decltype(halves), sizes));
+      out[i % 2] = sizes;  // the converts overwrite it; a dead value costs no move
+    }
+    constexpr int SWAP_NEIGHBOURS = 0xB1;
+    const u32 own = halves.x > halves.y ? halves.x : halves.y;
+    const u32 other = __builtin_amdgcn_update_dpp(0, own, SWAP_NEIGHBOURS, 15, 15, true);
+    const u32 exponent = (__builtin_elementwise_max(own, other) + ROUND_UP) >> FRACTION_BITS;
+    const u32 scale = __builtin_elementwise_max(exponent, FP4_EXPONENT + 1) - FP4_EXPONENT;
+    // Each convert writes one byte. Taking the words in turn spares a wait between two such writes.
 #define CONVERT(byte) \
-  UNROLLED (int i = 0; i < 4; ++i) \
-    out.codes.word[i] = __builtin_amdgcn_cvt_scalef32_pk_fp4_bf16( \
-        out.codes.word[i], __builtin_bit_cast(Vector<__bf16, 2>, block[i].word[byte]), \
+  UNROLLED (int i = 0; i < 2; ++i) \
+    out[i] = __builtin_amdgcn_cvt_scalef32_pk_fp4_bf16( \
+        out[i], __builtin_bit_cast(Vector<__bf16, 2>, values[i].word[byte]), \
         __builtin_bit_cast(float, scale << 23), byte)
-  CONVERT(0); CONVERT(1); CONVERT(2); CONVERT(3);
-  out.scale = exponent >= NAN_SCALE ? NAN_SCALE : scale;
-  return out;
-}
+    CONVERT(0); CONVERT(1); CONVERT(2); CONVERT(3);
+    __builtin_memcpy((u64*)&codes[place(row, half_block / 2)] + half_block % 2, &out, 8);
+    scales[4 * row + half_block / 2] = exponent >= NAN_SCALE ? NAN_SCALE : scale;
+  }
+
+  DEVICE Operand get(u32 lane) const {
+    const u32 row = lane_row(lane), block = lane_block(lane);
+    return {codes[place(row, block)], scales[4 * row + block]};
+  }
+};
 
 DEVICE Weights decode(const Array<Words, 1>& codes, const Array<u32, 1>& scales) {
   return {codes[0], scales[0]};

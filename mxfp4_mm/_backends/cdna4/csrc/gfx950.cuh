@@ -47,19 +47,12 @@ struct Buffer {
   }
 };
 
-// Counts a wave in once its stores are done, and says whether it is the last of `count`. The
-// counter wraps to zero then, so no launch has to clear it.
-template <bool FENCES> DEVICE bool arrives_last(u32* counter, u32 count, u32 lane) {
-  if (FENCES) __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
-  asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
-  u32 before = 0;
-  if (lane == 0)
-    before = __builtin_amdgcn_atomic_inc32(counter, count - 1, __ATOMIC_RELAXED, "agent");
-  if (__builtin_amdgcn_readfirstlane(before) != count - 1) return false;
-  if (FENCES) __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent");
-  asm volatile("" ::: "memory");
-  return true;
+// What a counter held before this wave added one. The wave waits for it only in `of_first_lane`.
+DEVICE u32 count_in(u32* counter, u32 lane) {
+  return lane == 0 ? __builtin_amdgcn_atomic_inc32(counter, ~0u, __ATOMIC_RELAXED, "agent") : 0;
 }
+DEVICE u32 of_first_lane(u32 value) { return __builtin_amdgcn_readfirstlane(value); }
+DEVICE bool in_any_lane(bool value) { return __builtin_amdgcn_ballot_w64(value); }
 
 // B is the first operand, so a lane holds four adjacent columns of one row.
 typedef Vector<__bf16, 4> Four;

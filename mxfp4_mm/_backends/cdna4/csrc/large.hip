@@ -15,17 +15,21 @@ static_assert(sizeof(ATile) == A_TILE_BYTES);
 // The prologue. A workgroup makes one tile, which holds zeros past m and k.
 __global__ __launch_bounds__(4 * WAVE) void quantise_a(const char* a, ATile* tiles, u32 a_pitch,
                                                        u32 m, u32 k) {
-  __shared__ Words staging[4][FRAG_M][16];
+  __shared__ SharedActivations quantised[4];
   const u32 lane = thread_index() % WAVE, wave = wave_index(), k_tile = wave / 2, frag = wave % 2;
   const u32 row0 = group_y() * A_TILE_ROWS;
   const Buffer rows{a + u64(row0) * a_pitch,
                     (least(m - row0, A_TILE_ROWS) - 1) * a_pitch + k * BF16_BYTES};
-  const u32 byte = (2 * group_x() + k_tile) * A_K_TILE_BYTES + lane % 16 * 16;
-  const u32 row = frag * FRAG_M + lane / 16;
+  const u32 byte = (2 * group_x() + k_tile) * A_K_TILE_BYTES + lane % 8 * sizeof(HalfBlock);
+  const u32 row = frag * FRAG_M + lane / 8;
   const u32 at = byte < k * BF16_BYTES ? row * a_pitch + byte : OUT_OF_RANGE;
-  Block values;
-  UNROLLED (u32 i = 0; i < 4; ++i) rows.read(values[i], at + i * FRAG_M / 4 * a_pitch);
-  const Operand operand = quantise(gather(values, staging[wave], lane));
+  HalfBlock values[2];
+  UNROLLED (u32 i = 0; i < 4; ++i)
+    rows.read(values[i / 2][i % 2], at + i / 2 * PASS_ROWS * a_pitch + i % 2 * sizeof(Words));
+  UNROLLED (u32 i = 0; i < 2; ++i)
+    quantised[wave].put(i * PASS_ROWS + lane / 8, lane % 8, values[i]);
+  sync_wave();
+  const Operand operand = quantised[wave].get(lane);
   ATile& tile = tiles[u64(group_y()) * ceil_div(k, A_TILE_K) + group_x()];
   tile.codes[k_tile][frag][lane] = operand.codes;
   ((unsigned char*)&tile.scales[lane])[k_tile * SCALE_K_STRIDE + frag] = operand.scale;

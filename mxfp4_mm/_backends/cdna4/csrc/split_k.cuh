@@ -1,20 +1,75 @@
 // The split-K kernel, on whichever chip and operands were included before it.
 #pragma once
-#include "loads.cuh"
 
 constexpr u32 DIES = 8;    // workgroup i usually runs on die i % 8, and each die has its own L2
 constexpr u32 PHASES = 4;  // the places in k at which workgroups start
-constexpr u32 MOST_PAIRS = 4, MOST_SPLITS = 8;
+constexpr u32 QUANTISERS = 4, MOST_PAIRS = 4, MOST_SPLITS = 8;
 constexpr u32 COUNTER_WORDS = 32;  // a cache line, as counters that share one slow each other down
+constexpr u32 SLOT_WORDS = 4128;   // a counter, and a pair's sums from every split
+constexpr u32 PASS_ROWS = WAVE / 8;  // a wave quantises a k-tile of so many rows at a time
 
-// How the sums of workgroups that divide k reach the one that adds them.
-enum : u32 { UNSPLIT, WRITE_THROUGH, FENCED };
+// Which of a k-tile's blocks and a fragment's rows is a lane's first, in the order of both layouts.
+DEVICE u32 cell_of(u32 lane) { return lane_block(lane) * FRAG_N + lane_row(lane) * LANE_COLUMNS; }
+DEVICE u32 weights_offset(u32 lane) { return cell_of(lane) * (BLOCK / 2); }
 
 // A workgroup computes a tile of ROWS rows by `pairs` pairs of fragments, over `split_k_tiles`.
 struct Partition {
   u32 pairs, split_k_tiles, splits;
-  char* partial;  // room for the sums of every split; nothing in it outlives the launch
-  u32* counters;  // one for each pair of each tile; zero between launches
+  u32* slots;     // one for each pair of each tile; all zeros between launches
+  char* scratch;  // for a reduction that wants more; nothing in it outlives the launch
+};
+
+// A reduction brings the splits' sums together, and says whether this wave now has their total.
+struct Unsplit {
+  static constexpr bool SPLITS = false;
+  DEVICE Unsplit(const Partition& d, u64 slot, u32 lane) {}
+  template <class T> DEVICE bool total(T& sums) const { return true; }
+};
+
+// Each split takes a ticket as it starts, and leaves its sums in the slot as it ends. The last
+// ticket polls until it has all, which is safe as every other split has started, and then clears
+// the slot. A word of zero has not been written yet, so no store has to be ordered after another.
+struct Polled {
+  static constexpr bool SPLITS = true;
+  const Partition& d;
+  const u64 slot;
+  const u32 lane;
+  u32* const counter = d.slots + slot * SLOT_WORDS;
+  const u32 ticket = count_in(counter, lane);
+
+  DEVICE bool total(Sums (&sums)[1][2]) const {
+    constexpr u32 FRAG_BYTES = WAVE * sizeof(Sums), MINUS_ZERO = 0x80000000;
+    static_assert(COUNTER_WORDS + MOST_SPLITS * 2 * FRAG_BYTES / 4 <= SLOT_WORDS);
+    const Buffer partial{(char*)(counter + COUNTER_WORDS), d.splits * 2 * FRAG_BYTES};
+    auto at = [&](u32 fragment) { return fragment * FRAG_BYTES + lane * 16; };
+    UNROLLED (u32 half = 0; half < 2; ++half) {
+      Words words = __builtin_bit_cast(Words, sums[0][half]);
+      for (u32& word : words.word) word = word ? word : MINUS_ZERO;
+      partial.write<COHERENT>(at(2 * group_z() + half), words);
+      sums[0][half] = {};
+    }
+    if (of_first_lane(ticket) != d.splits - 1) return false;
+    if (lane == 0) *counter = 0;
+    Words parts[2 * MOST_SPLITS];  // those past the last read as zero
+    for (bool missing = true; missing; missing = in_any_lane(missing)) {
+      asm volatile("" ::: "memory");
+      UNROLLED (u32 i = 0; i < 2 * MOST_SPLITS; ++i) partial.read<COHERENT>(parts[i], at(i));
+      keep_order();
+      missing = false;
+      UNROLLED (u32 split = 0; split < MOST_SPLITS; ++split) {
+        u32 lowest = ~0u;
+        UNROLLED (u32 i = 8 * split; i < 8 * split + 8; ++i)
+          lowest = least(lowest, parts[i / 4].word[i % 4]);
+        missing |= (split < d.splits) & (lowest == 0);
+      }
+    }
+    UNROLLED (u32 i = 0; i < 2 * MOST_SPLITS; ++i) {
+      partial.write<ONCE>(at(i), Words{});
+      sums[0][i % 2] += __builtin_bit_cast(Sums, parts[i]);
+      keep_order();
+    }
+    return true;
+  }
 };
 
 // An epilogue may change a pair's sums before they are stored. This one leaves them.
@@ -23,18 +78,15 @@ struct Unchanged {
   DEVICE void operator()(Sums (&pair)[2], u32 column, u32 n, u32 lane) const {}
 };
 
-// The workgroup goes through k in stages of K_TILES k-tiles. Its first K_TILES waves quantise one
-// k-tile of A each, into LDS. Each further wave multiplies all of that by a pair of fragments of B,
-// which share their scale words. The quantisers are a stage ahead, so one kind of wave has loads in
-// flight while the other computes.
-template <u32 ROWS, u32 K_TILES, u32 B_POLICY, u32 C_POLICY, u32 REDUCTION,
+// The workgroup goes through k in stages of K_TILES k-tiles. Its first waves quantise A, into LDS.
+// Each further wave multiplies all of that by a pair of fragments of B, which share their scale
+// words. The quantisers are a stage ahead, so one kind has loads in flight as the other computes.
+template <u32 ROWS, u32 K_TILES, u32 B_POLICY, u32 C_POLICY, class Reduction,
           class Epilogue = Unchanged>
 struct SplitK {
-  static constexpr u32 FRAGS_M = ROWS / FRAG_M, QUANTISERS = K_TILES;
-  static constexpr u32 MOST_THREADS = (QUANTISERS + MOST_PAIRS) * WAVE;
+  static constexpr u32 FRAGS_M = ROWS / FRAG_M, MOST_THREADS = (QUANTISERS + MOST_PAIRS) * WAVE;
   struct Memory {
     SharedActivations quantised[2][K_TILES][FRAGS_M];
-    Words a_staging[QUANTISERS][FRAG_M][16];
     StagedRow c_staging[MOST_PAIRS][ROWS];
   };
 
@@ -46,9 +98,9 @@ struct SplitK {
 
   // The scheduler: the grid's axes are the tiles across C, the tiles down it, and the splits of k.
   const u32 row0 = group_y() * ROWS, rows = least(p.m - row0, ROWS);
-  const u32 k_tile0 = REDUCTION == UNSPLIT ? 0 : group_z() * d.split_k_tiles;
+  const u32 k_tile0 = Reduction::SPLITS ? group_z() * d.split_k_tiles : 0;
   const u32 length =
-      REDUCTION == UNSPLIT ? p.k : least(p.k - k_tile0 * K_TILE, d.split_k_tiles * K_TILE);
+      Reduction::SPLITS ? least(p.k - k_tile0 * K_TILE, d.split_k_tiles * K_TILE) : p.k;
   // Workgroups that share A or B on a die start at different stages. So each fetches a part from
   // memory at once, and finds the rest in L2, where a load completes much sooner.
   const u32 stages = ceil_div(length, K_TILES * K_TILE);
@@ -58,9 +110,11 @@ struct SplitK {
   DEVICE void run() const {
     if (wave < QUANTISERS) return prologue();
     const u32 pair = group_x() * d.pairs + wave - QUANTISERS, column = 2 * pair * FRAG_N;
+    if (column >= p.n) return;  // a barrier does not wait for a wave that has ended
+    const Reduction reduction{d, u64(group_y()) * ceil_div(p.n, 2 * FRAG_N) + pair, lane};
     Sums sums[FRAGS_M][2] = {};
     main_loop(sums, pair);
-    if (REDUCTION != UNSPLIT && !(column < p.n && add_splits(sums, pair))) return;
+    if (!reduction.total(sums)) return;
     const u32 pitch = p.n * BF16_BYTES;
     const Buffer c{p.c + u64(row0) * pitch, rows * pitch};
     for (auto& fragments : sums) epilogue(fragments, column, p.n, lane);
@@ -69,41 +123,41 @@ struct SplitK {
                       memory.c_staging[wave - QUANTISERS] + i * FRAG_M, lane);
   }
 
+  // A lane takes half a block, so four lanes share a cache line. Past k, A reads as zero.
   DEVICE void prologue() const {
     const Buffer a{p.a + u64(row0) * p.a_pitch + k_tile0 * A_K_TILE_BYTES,
                    (rows - 1) * p.a_pitch + length * BF16_BYTES};
-    Block values[FRAGS_M];
-    auto load = [&](u32 stage) {  // past k, A reads as zero
-      const u32 byte = (stage * K_TILES + wave) * A_K_TILE_BYTES + lane % 16 * 16;
-      const u32 at = byte < length * BF16_BYTES ? lane / 16 * p.a_pitch + byte : OUT_OF_RANGE;
-      UNROLLED (u32 i = 0; i < 4 * FRAGS_M; ++i)
-        a.read(values[i / 4][i % 4], at + i * FRAG_M / 4 * p.a_pitch);
+    constexpr u32 OWN = K_TILES / QUANTISERS, PASSES = ROWS / PASS_ROWS;
+    u32 stage = first_stage, left = stages;
+    HalfBlock values[OWN][PASSES];
+    auto load = [&] {
+      UNROLLED (u32 t = 0; t < OWN; ++t) {
+        const u32 byte = (stage * K_TILES + wave * OWN + t) * A_K_TILE_BYTES + lane % 8 * 32;
+        const u32 at = byte < length * BF16_BYTES ? lane / 8 * p.a_pitch + byte : OUT_OF_RANGE;
+        UNROLLED (u32 i = 0; i < 2 * PASSES; ++i)
+          a.read(values[t][i / 2][i % 2], at + i / 2 * PASS_ROWS * p.a_pitch + i % 2 * 16);
+      }
       keep_order();
     };
-    load(first_stage);
-    u32 stage = first_stage, left = stages;
+    load();
     do {
-      Block blocks[FRAGS_M];
-      UNROLLED (u32 i = 0; i < FRAGS_M; ++i)
-        blocks[i] = gather(values[i], memory.a_staging[wave], lane);
-      if (--left) load(stage = after(stage));
-      UNROLLED (u32 i = 0; i < FRAGS_M; ++i)
-        memory.quantised[left % 2][wave][i].put(lane, quantise(blocks[i]));
+      auto* own = memory.quantised[--left % 2] + wave * OWN;
+      UNROLLED (u32 t = 0; t < OWN; ++t)
+        UNROLLED (u32 i = 0; i < PASSES; ++i)
+          own[t][i / 2].put(i % 2 * PASS_ROWS + lane / 8, lane % 8, values[t][i]);
+      if (left) stage = after(stage), load();
       sync_group();
     } while (left);
   }
 
   // B goes straight to registers: it is stored in the operand's order. Past n it reads as zero.
   DEVICE void main_loop(Sums (&sums)[FRAGS_M][2], u32 pair) const {
-    const bool inside[2] = {2 * pair * FRAG_N < p.n, (2 * pair + 1) * FRAG_N < p.n};
-    auto fragment = [&](u32 half) {
-      const char* start = p.b + u64(2 * pair + half) * (p.k * (FRAG_N / 2));
-      return Buffer{start + k_tile0 * B_K_TILE_BYTES, inside[half] ? length * (FRAG_N / 2) : 0};
-    };
-    const Buffer b[2] = {fragment(0), fragment(1)};
+    const char* first = p.b + u64(pair) * (p.k * FRAG_N) + k_tile0 * B_K_TILE_BYTES;
+    const u32 bytes = length * (FRAG_N / 2), both_inside = (2 * pair + 1) * FRAG_N < p.n;
+    const Buffer b[2] = {{first, bytes}, {first + p.k * (FRAG_N / 2), both_inside ? bytes : 0}};
     const u64 scale_tile0 = u64(pair) * ceil_div(p.k, 2 * K_TILE) + k_tile0 / 2;
     const Buffer scale_tiles{p.scales + scale_tile0 * SCALE_TILE_BYTES,
-                             inside[0] ? ceil_div(length, 2 * K_TILE) * SCALE_TILE_BYTES : 0};
+                             ceil_div(length, 2 * K_TILE) * SCALE_TILE_BYTES};
     u32 stage = first_stage, left = stages;
     do {
       Array<Words, LANE_COLUMNS> codes[K_TILES][2];
@@ -117,8 +171,8 @@ struct SplitK {
         b[i % 2].read<B_POLICY>(codes[i / 2][i % 2], at);
         keep_order();
       }
-      epilogue.prefetch();
-      if (REDUCTION != UNSPLIT) fetch_now(d.partial), fetch_now(d.counters), fetch_now(d.splits);
+      fetch_now(p.c), epilogue.prefetch();
+      if (Reduction::SPLITS) fetch_now(d.scratch), fetch_now(d.splits);
       sync_group();
       --left;
       Activations a[K_TILES][FRAGS_M];
@@ -137,38 +191,16 @@ struct SplitK {
       stage = after(stage);
     } while (left);
   }
-
-  // Leaves this wave's sums in memory. The last to arrive adds all in order, and none waits.
-  DEVICE bool add_splits(Sums (&sums)[FRAGS_M][2], u32 pair) const {
-    constexpr u32 POLICY = REDUCTION == WRITE_THROUGH ? COHERENT : CACHED;
-    constexpr u32 FRAGMENTS = 2 * FRAGS_M, SPLIT_BYTES = FRAGMENTS * WAVE * sizeof(Sums);
-    const u64 slot = u64(group_y()) * ceil_div(p.n, 2 * FRAG_N) + pair;
-    const Buffer partial{d.partial + slot * d.splits * SPLIT_BYTES, d.splits * SPLIT_BYTES};
-    auto at = [&](u32 split, u32 f) { return split * SPLIT_BYTES + (f * WAVE + lane) * 16; };
-    UNROLLED (u32 f = 0; f < FRAGMENTS; ++f)
-      partial.write<POLICY>(at(group_z(), f), sums[f / 2][f % 2]);
-    if (!arrives_last<REDUCTION == FENCED>(d.counters + slot * COUNTER_WORDS, d.splits, lane))
-      return false;
-    Sums parts[MOST_SPLITS][FRAGMENTS];
-    UNROLLED (u32 split = 0; split < MOST_SPLITS; ++split)  // those past the last read as zero
-      UNROLLED (u32 f = 0; f < FRAGMENTS; ++f) partial.read<POLICY>(parts[split][f], at(split, f));
-    keep_order();
-    UNROLLED (u32 f = 0; f < FRAGMENTS; ++f) {
-      Sums& total = sums[f / 2][f % 2] = parts[0][f];
-      UNROLLED (u32 split = 1; split < MOST_SPLITS; ++split) total += parts[split][f];
-    }
-    return true;
-  }
 };
 
-// The arguments are scalars, and not structs, so that the first 14 words can be preloaded.
-// Any further ones are the epilogue's.
+// The arguments are scalars, and not structs, so that the first 14 words can be preloaded: they
+// are all that the first loads need. Any past `c` are the epilogue's.
 template <class Kernel, class... More>
 __global__ __launch_bounds__(Kernel::MOST_THREADS) void split_k(
-    const char* a, const char* b, const char* scales, char* c, u32 a_pitch, u32 m, u32 n, u32 k,
-    u32 pairs, u32 split_k_tiles, u32 splits, char* partial, u32* counters, More... more) {
+    const char* a, const char* b, const char* scales, u32* slots, u32 a_pitch, u32 m, u32 n,
+    u32 k, u32 pairs, u32 split_k_tiles, u32 splits, char* scratch, char* c, More... more) {
   __shared__ typename Kernel::Memory memory;
   if (group_x() * pairs * 2 * FRAG_N >= n) return;
-  Kernel{{a, b, scales, c, a_pitch, m, n, k}, {pairs, split_k_tiles, splits, partial, counters},
+  Kernel{{a, b, scales, c, a_pitch, m, n, k}, {pairs, split_k_tiles, splits, slots, scratch},
          {more...}, memory}.run();
 }

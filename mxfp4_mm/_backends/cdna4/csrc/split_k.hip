@@ -6,4 +6,4 @@
 #endif
 
 #include "bias.cuh"
-#include "split_k.cuh"
+#include "counted.cuh"

@@ -1,4 +1,4 @@
-"""The counters of the one-launch split: all that outlives a call, and zero between calls."""
+"""The slots of the one-launch split: all that outlives a call, and zero between calls."""
 
 import torch
 
@@ -6,7 +6,7 @@ import submission
 from mxfp4_mm.gfx950 import emulate
 from tests.kernels.support import chip
 
-SPLIT = submission._HipKernel(16, 4, reduction="WRITE_THROUGH")
+SPLIT = submission._HipKernel(16, 8, reduction="Polled")
 
 
 def test_a_call_is_right_after_one_on_another_shape_and_leaves_only_zeros():
@@ -17,5 +17,5 @@ def test_a_call_is_right_after_one_on_another_shape_and_leaves_only_zeros():
             c = submission.run(submission._HipSplitK(SPLIT, 2, splits), *inputs)
             assert torch.equal(c, submission._plain_product(*inputs))
             assert len(emulated.launches) == 1
-            assert not chip().counters.any()
+            assert not chip().slots.any()
     assert emulated.warnings == []
