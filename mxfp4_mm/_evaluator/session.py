@@ -95,9 +95,12 @@ class Session:
     def build(self, case: Case) -> int:
         """Call the entry without checking its output, and count the kernels built so far."""
         self._begin(case)
-        # Nothing executes, so an entry that checks its own results would warn in vain.
+        # Nothing executes, so an entry that checks its own results would warn in vain, and a tuner
+        # that does would find no right plan. So an entry's plans are built one by one.
+        calls = [plan.call for plan in variants.plans(self._entry, self._chip.arch, case)]
         with warnings.catch_warnings(action="ignore"):
-            self._call(self._entry.custom_kernel, self._trials[0])
+            for call in calls or [self._entry.custom_kernel]:
+                self._call(call, self._trials[0])
         return len({launch.assembly for launch in self._emulator.launches})
 
     def call_again(self, estimate: bool = False, ranked: bool = False) -> Emulated | None:
