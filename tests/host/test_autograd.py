@@ -106,6 +106,20 @@ def test_autocast_casts_as_on_a_gpu():
     assert (x @ weight).dtype is single
 
 
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda x: x.log_softmax(1),
+        lambda x: F.nll_loss(x, torch.arange(256, device=x.device), reduction="sum"),
+        lambda x: torch.autograd.grad(F.layer_norm(x, [300], w := x[0]), w, x)[0],
+        lambda x: torch.autograd.grad(F.group_norm(x, 4, w := x[0]), w, x)[0],
+    ],
+)
+def test_sums_of_16_bit_floats_are_kept_in_float32(compute):
+    x = leaf(256, 300, dtype=torch.bfloat16)
+    assert compute(x).equal(compute(x.float()).bfloat16())
+
+
 def test_a_graph_captures_a_backward_pass():
     x, graph = leaf(3), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -17,11 +17,16 @@ from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from . import current, queues
 from .placement import Place, place_of, poison, put, shares_memory, tensors_in, unseen
 
 _LACKED_BY_THE_CPU = re.compile(r"not implemented for '|from the 'CPU' backend")
+# On 16-bit floats, the CPU rounds these operations' inner sums, which a GPU keeps in float32.
+_SUMMED_NARROWLY = re.compile(
+    r"torch\.(_log_softmax|nll_loss(2d)?_forward|native_(layer|group)_norm(_backward)?)"
+)
 _READING_BACK = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 landings: ContextVar[tuple[Place | None, Place]] = ContextVar("landing", default=(None, Place.HOST))
@@ -100,7 +105,8 @@ def run(
     def call() -> tuple[Any, list[Tensor]]:
         try:
             with unseen():
-                result = func(*args, **kwargs)
+                widens = on_gpu and not written and _SUMMED_NARROWLY.fullmatch(name)
+                result = _in_float32(func, args, kwargs) if widens else func(*args, **kwargs)
         except NotImplementedError as error:
             if on_gpu and _LACKED_BY_THE_CPU.search(str(error)):
                 why = str(error).partition(". ")[0]
@@ -144,6 +150,16 @@ def run(
     elif launches:
         note(written or made)
     return result
+
+
+def _in_float32(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if (dtype := args[0].dtype).itemsize != 2:
+        return func(*args, **kwargs)
+    wide = (it.float() if isinstance(it, Tensor) and it.dtype is dtype else it for it in args)
+    result = func(*wide, **kwargs)
+    if func.overloadpacket.__name__.endswith("_norm"):  # the statistics stay wide, as on a GPU
+        return result[0].to(dtype), *result[1:]
+    return tree_map_only(Tensor, lambda it: it.to(dtype), result)
 
 
 def _bytes(tensors: Sequence[Tensor]) -> int:
