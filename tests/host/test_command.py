@@ -104,13 +104,6 @@ def test_under_pytest_a_fault_fails_its_test_and_a_limit_skips_it(command, worke
 
 
 @pytest.mark.slow
-def test_a_hip_file_runs_as_a_program(command):
-    run = command(HIP_PROGRAM, "exit")
-    assert (run.status, run.out) == (3, HIP_OUTPUT)
-    assert [kernel["kernel"] for kernel in run.kernels] == ["groups"]
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "status", "words"),
     [
@@ -118,7 +111,7 @@ def test_a_hip_file_runs_as_a_program(command):
         ("grid", 2, "cooperative_groups_grid_sync"),
     ],
 )
-def test_how_a_hip_program_ends(command, how, status, words):
+def test_a_hip_file_runs_until_a_fault_or_a_limit(command, how, status, words):
     run = command(HIP_PROGRAM, how)
     assert run.status == status
     assert words in run.err
@@ -131,7 +124,7 @@ def test_what_hipcc_builds_runs_by_itself(command):
     tools.hipcc(["program.o", "-lm"], Path.cwd())
     done = subprocess.run(["./a.out", "exit"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (3, HIP_OUTPUT)
-    assert "1 launch, 0 faults" in done.stderr
+    assert "1 launch, 0 faults, 0 warnings\n  groups: " in done.stderr
 
 
 def test_the_report_names_a_crash_and_says_that_no_kernel_ran(command):
