@@ -5,38 +5,18 @@ The peers get their rows sorted beforehand, and do no routing, activation or wei
 
 import argparse
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bench import _measure
+from bench._layers import LAYERS, routing
 from bench._weights import Weights, activations
 from bench.peers import humming
 from mxfp4_mm._ops import Gate, Projection, experts
 
-
-class Layer(NamedTuple):
-    experts: int
-    choices: int
-    hidden: int
-    inner: int
-
-
-LAYERS = {
-    "gpt-oss-20b": Layer(32, 4, 2880, 2880),
-    "Qwen3-30B-A3B": Layer(128, 8, 2048, 768),
-    "DeepSeek-V3/8": Layer(32, 1, 7168, 2048),  # one rank of eight, with its share of the choices
-    "Mixtral-8x7B": Layer(8, 2, 4096, 14336),
-}
 TOKENS, MANY_TOKENS = (1, 4, 16, 64, 256), 4096
 RUNS = 11
-
-
-def routing(layer: Layer, tokens: int, skewed: bool) -> Tensor:
-    """Skewed, an expert's chance falls as one over its rank."""
-    chances = torch.arange(1, layer.experts + 1, device="cuda").float() ** -float(skewed)
-    return chances.expand(tokens, -1).multinomial(layer.choices)
 
 
 def contenders(up: Weights, down: Weights, index: Tensor) -> dict[str, Callable[[], object]]:

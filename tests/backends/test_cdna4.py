@@ -6,15 +6,15 @@ import torch
 import mxfp4_mm
 import reference
 from mxfp4_mm._backends import cdna4
-from mxfp4_mm._backends.call import Call
+from mxfp4_mm._backends.call import Call, Rotation
 from mxfp4_mm._backends.tuner import trial_inputs
 from mxfp4_mm._exact import exact_gemm
 from mxfp4_mm.gfx950 import emulate
 from tests.backends.support import assert_same, forced
 
 
-def plans(activations):
-    for plan in cdna4.variants(Call(1, 16, 64, activations)):
+def plans(activations, rotation=None):
+    for plan in cdna4.variants(Call(1, 16, 64, activations, rotation=rotation)):
         if plan.kernel == "split_k":
             plan = plan._replace(columns=96, splits=1 if "Unsplit" in plan.options else 3)
         yield plan
@@ -27,9 +27,9 @@ SPLIT_K = [plan for plan in plans("mxfp4") if plan.splits > 1 or plan.rows == 32
 
 @pytest.fixture
 def run():
-    def run(plan, a, b, scales, bias=None, activations="mxfp4"):
+    def run(plan, a, b, scales, bias=None, activations="mxfp4", rotation=None):
         emulated.protect(A=a, B=b, scales=scales)
-        c = forced(plan, a, b, scales, bias, options=(activations, True))
+        c = forced(plan, a, b, scales, bias, rotation, options=(activations, True))
         assert not emulated.launches[-1].spills
         return c
 
@@ -69,6 +69,37 @@ def test_plans_for_bf16_leave_a_unrounded(run):
     bias = torch.linspace(-9, 9, len(b)).bfloat16()
     for plan in plans("bf16"):
         assert_same(run(plan, a, b, scales, bias, "bf16"), expected + bias, plan)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("width", "dtype", "kind"),
+    [
+        (32, torch.bfloat16, "16x96, 8"),
+        (128, torch.float32, "Fenced"),
+        (128, torch.float32, "large"),
+    ],
+)
+def test_a_rotation_comes_before_the_rounding_in_each_kind_of_plan(run, width, dtype, kind):
+    a, b, scales = ragged(35, 80, 1664)
+    a.mul_(4).round_()  # whole numbers, so that the rotation's sums are exact
+    matrix = torch.randint(-99, 99, (width, width), generator=torch.Generator().manual_seed(0))
+    rotated = (a.double().reshape(-1, width) @ matrix.double()).bfloat16().view_as(a)
+    bias = torch.linspace(-9, 9, len(b)).bfloat16()
+    plan = next(it for it in plans("mxfp4", Rotation(width, dtype)) if kind in str(it))
+    c = run(plan, a, b, scales, bias, rotation=matrix.to(dtype))
+    assert_same(c, exact_gemm(rotated, b, scales) + bias, plan)
+
+
+@pytest.mark.slow
+def test_a_rotation_uses_every_bit_of_a_float32_matrix(run):
+    """With only two of its three bfloat16 terms, some fifty values would round the other way."""
+    generator = torch.Generator().manual_seed(0)
+    a, matrix = (torch.randn(shape, generator=generator) for shape in ((64, 512), (64, 64)))
+    a, plan = a.bfloat16(), next(plans("bf16"))
+    c = run(plan, a, *mxfp4_mm.pack_weights(torch.eye(512)), None, "bf16", matrix)
+    expected = (a.double().view(-1, 64) @ matrix.double()).bfloat16().view_as(a)
+    assert c.ne(expected).sum() <= 8
 
 
 @pytest.mark.parametrize("activations", ["mxfp4", "bf16"])

@@ -4,10 +4,14 @@ import functools
 import itertools
 from collections.abc import Iterator
 
+from mxfp4_mm._formats import BLOCK
+
 from ..call import Call
 from ..plan import Plan, cdiv
 from ..sources import constants
-from .schedules import K_TILE, PAIR_N, split_k_tiles
+from . import mixture_plans
+from .launches import FUSED_WIDTHS, K_TILE, PAIR_N, fits_registers, rotation_widths
+from .schedules import split_k_tiles
 
 _PHASES, _MOST_PAIRS, _MOST_SPLITS = constants(
     "cdna4/csrc/split_k.cuh", "PHASES", "MOST_PAIRS", "MOST_SPLITS"
@@ -29,16 +33,21 @@ _SPLIT_K = [
 _SHORT_STAGE = 4  # k-tiles. bf16 operands are four times as large, so no longer stage fits LDS
 _REDUCTION_COSTS = {"Unsplit": 0, "WriteThrough": 2.3, "Fenced": 5.4}
 _NARROW, _WIDE = Plan("large", 128, 128), Plan("large", 128, 256)
-# Below either, a launch of its own for quantising A costs more than it saves.
-_LARGE_ROWS, _LARGE_PRODUCTS = 256, 6.5e9
+_LARGE_ROWS = 256  # with fewer, a launch of its own for quantising A costs more than it saves
+_LARGE_COST, _LARGE_COST_PER_K = 3.7, 0.0028  # of one round of its tiles, in `_cost`'s terms
+_L2_COST, _L2_UNNOTICED = 0.03e-6, 30e6  # for each byte that the workgroups read, beyond so many
 _MOST_CLOSE, _CLOSE = 5, 1.25  # plans, and times the lowest cost
 
 
 def variants(call: Call) -> Iterator[Plan]:
-    if call.transposed or call.experts or call.rotation:
+    if call.transposed or not rotation_widths(call) <= {*FUSED_WIDTHS}:
+        return
+    if call.experts:
+        yield from mixture_plans.variants(call)
         return
     for rows, k_tiles, *rest in _SPLIT_K:
-        if call.activations == "mxfp4" or k_tiles == _SHORT_STAGE:
+        fits_lds = call.activations == "mxfp4" or k_tiles == _SHORT_STAGE
+        if fits_lds and fits_registers(call, rows, k_tiles):
             yield Plan("split_k", rows, PAIR_N, (k_tiles, *rest))
     if call.activations == "mxfp4":
         yield from (_NARROW, _WIDE)
@@ -47,13 +56,16 @@ def variants(call: Call) -> Iterator[Plan]:
 def candidates(call: Call, units: int) -> list[Plan]:
     if not (kernels := [*variants(call)]):
         return []
+    if call.experts:
+        return mixture_plans.candidates(call)
     split_k = _close_split_k([it for it in kernels if it.kernel == "split_k"], call, units)
     if _WIDE not in kernels or call.m < _LARGE_ROWS:
         return split_k
     # With two workgroups for each CU, one computes while the other waits.
     is_full = call.m * call.n >= 2 * units * _WIDE.rows * _WIDE.columns
     large = [_WIDE, _NARROW] if is_full else [_NARROW, _WIDE]
-    return large + split_k if call.m * call.n * call.k > _LARGE_PRODUCTS else split_k + large
+    is_faster = _cost(split_k[0], call, units) > _LARGE_COST + _LARGE_COST_PER_K * call.k
+    return large + split_k if is_faster else split_k + large
 
 
 def _close_split_k(kernels: list[Plan], call: Call, units: int) -> list[Plan]:
@@ -83,4 +95,7 @@ def _cost(plan: Plan, call: Call, units: int) -> float:
     rounds = cdiv(across * down * plan.splits, units)
     overlap = 0.92 if rounds == 2 else 1  # two workgroups on a CU hide each other's waits
     work = overlap * rounds * stages * k_tiles * (0.004 * plan.rows + 0.003 * plan.columns / PAIR_N)
-    return work + 0.28 * from_memory + 0.08 * stages + _REDUCTION_COSTS[reduction]
+    read = call.k * (2 * call.m * cdiv(call.n, plan.columns) + (1 / 2 + 1 / BLOCK) * call.n * down)
+    adding = _REDUCTION_COSTS[reduction] * cdiv(rounds, 2)
+    waiting = 0.28 * from_memory + 0.08 * stages + _L2_COST * max(read - _L2_UNNOTICED, 0)
+    return work + waiting + adding

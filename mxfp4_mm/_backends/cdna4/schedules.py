@@ -5,18 +5,15 @@ from collections.abc import Callable
 import torch
 
 from ..call import Call
-from ..plan import Address, Launch, Plan, Schedule, cdiv, kernel
+from ..plan import Address, Launch, Plan, Schedule, cdiv
 from ..sources import constants
+from . import mixtures
+from .launches import DIES, K_TILE, PAIR_N, QUANTISERS, WAVE, kernel_of, matrix_of
 
-K_TILE, FRAG_N = constants("csrc/mxfp4.cuh", "K_TILE", "FRAG_N")
-(WAVE,) = constants("cdna4/csrc/gfx950.cuh", "WAVE")
-DIES, _QUANTISERS, _COUNTER_WORDS, _SLOT_WORDS = constants(
-    "cdna4/csrc/split_k.cuh", "DIES", "QUANTISERS", "COUNTER_WORDS", "SLOT_WORDS"
+_COUNTER_WORDS, _SLOT_WORDS = constants("cdna4/csrc/split_k.cuh", "COUNTER_WORDS", "SLOT_WORDS")
+_A_TILE_ROWS, _A_TILE_K, _A_TILE_BYTES, _A_TILES_AT_ONCE = constants(
+    "cdna4/csrc/large.hip", "A_TILE_ROWS", "A_TILE_K", "A_TILE_BYTES", "A_TILES_AT_ONCE"
 )
-_A_TILE_ROWS, _A_TILE_K, _A_TILE_BYTES = constants(
-    "cdna4/csrc/large.hip", "A_TILE_ROWS", "A_TILE_K", "A_TILE_BYTES"
-)
-PAIR_N = 2 * FRAG_N
 _WEIGHTS = Address("b"), Address("scales")
 
 
@@ -45,11 +42,17 @@ def _split_k(call: Call, plan: Plan, a: Address, c: Address) -> Schedule:
     splits, pairs = cdiv(call.k, K_TILE * k_tiles), plan.columns // PAIR_N
     slots = 0 if reduction == "Unsplit" else cdiv(call.m, plan.rows) * cdiv(call.n, PAIR_N)
     sizes = call.a_pitch, call.m, call.n, call.k, pairs, k_tiles, splits
+    first, last = Address("counters"), ()
+    if call.rotation:
+        function = (
+            f"rotated_split_k<SplitK<{template}>, {plan.rows}, {plan.options[0]}{more_types}>"
+        )
+        first, last = Address("rotation"), (first,)  # type: ignore[assignment]
     launch = Launch(
-        kernel("cdna4/csrc/split_k.hip", function, ROUNDS_A=call.activations == "mxfp4"),
+        kernel_of(call, "split_k", function),
         (*split_k_tiles(call, plan), splits),
-        (a, *_WEIGHTS, Address("counters"), *sizes, Address("scratch"), c, *more),
-        threads=(_QUANTISERS + pairs) * WAVE,
+        (a, *_WEIGHTS, first, *sizes, Address("scratch"), c, *last, *more),
+        threads=(QUANTISERS + pairs) * WAVE,
     )
     if reduction == "Polled":
         return Schedule([launch], 0, slots * _SLOT_WORDS)
@@ -58,14 +61,19 @@ def _split_k(call: Call, plan: Plan, a: Address, c: Address) -> Schedule:
 
 
 def _large(call: Call, plan: Plan, a: Address, c: Address) -> Schedule:
-    file, quantised = "cdna4/csrc/large.hip", Address("scratch")
+    quantised = Address("scratch")
     across, down = cdiv(call.k, _A_TILE_K), cdiv(call.m, _A_TILE_ROWS)
-    arguments = a, quantised, call.a_pitch, call.m, call.k
-    prologue = Launch(kernel(file, "quantise_a"), (across, down, 1), arguments, threads=4 * WAVE)
+    prologue = Launch(
+        kernel_of(call, "large", "quantise_a"),
+        (cdiv(across, _A_TILES_AT_ONCE), down, 1),
+        (a, quantised, matrix_of(call), call.a_pitch, call.m, call.k),
+        threads=QUANTISERS * WAVE,
+    )
     epilogue, more_types, more = _epilogue(call)
+    function = f"multiply_large<Large<{plan.rows}, {plan.columns}, {epilogue}>{more_types}>"
     tiles = cdiv(call.m, plan.rows) * cdiv(call.n, plan.columns)
     product = Launch(
-        kernel(file, f"multiply_large<Large<{plan.rows}, {plan.columns}, {epilogue}>{more_types}>"),
+        kernel_of(call._replace(rotation=None), "large", function),
         (cdiv(tiles, DIES) * DIES, 1, 1),
         (quantised, *_WEIGHTS, c, call.m, call.n, call.k, *more),
         threads=plan.rows // _A_TILE_ROWS * WAVE,
@@ -76,4 +84,6 @@ def _large(call: Call, plan: Plan, a: Address, c: Address) -> Schedule:
 _SCHEDULES: dict[str, Callable[[Call, Plan, Address, Address], Schedule]] = {
     "split_k": _split_k,
     "large": _large,
+    "grouped": mixtures.schedule,
+    "one_row": mixtures.schedule,
 }

@@ -1,7 +1,7 @@
 // For many rows: one launch quantises A, and a second multiplies large tiles of C.
 #include "bias.cuh"
 #include "fp4_operands.cuh"
-#include "split_k.cuh"
+#include "prologues.cuh"
 
 // Quantised A is a row of these for each 32 rows: two fragments by two k-tiles, in the operands'
 // order. A scale word has its bytes in the order of B's.
@@ -12,27 +12,25 @@ struct ATile {
 };
 static_assert(sizeof(ATile) == A_TILE_BYTES);
 
-// The prologue. A workgroup makes one tile, which holds zeros past m and k.
-__global__ __launch_bounds__(4 * WAVE) void quantise_a(const char* a, ATile* tiles, u32 a_pitch,
-                                                       u32 m, u32 k) {
-  __shared__ SharedActivations quantised[4];
-  const u32 lane = thread_index() % WAVE, wave = wave_index(), k_tile = wave / 2, frag = wave % 2;
-  const u32 row0 = group_y() * A_TILE_ROWS;
+// The prologue. A workgroup makes A_TILES_AT_ONCE tiles of a row, which hold zeros past m and k.
+constexpr u32 A_TILES_AT_ONCE = 2;
+__global__ __launch_bounds__(QUANTISERS * WAVE) void quantise_a(
+    const char* a, ATile* tiles, const char* matrix, u32 a_pitch, u32 m, u32 k) {
+  __shared__ SharedActivations quantised[2 * A_TILES_AT_ONCE][2];
+  const u32 lane = thread_index() % WAVE, wave = wave_index(), row0 = group_y() * A_TILE_ROWS;
   const Buffer rows{a + u64(row0) * a_pitch,
                     (least(m - row0, A_TILE_ROWS) - 1) * a_pitch + k * BF16_BYTES};
-  const u32 byte = (2 * group_x() + k_tile) * A_K_TILE_BYTES + lane % 8 * sizeof(HalfBlock);
-  const u32 row = frag * FRAG_M + lane / 8;
-  const u32 at = byte < k * BF16_BYTES ? row * a_pitch + byte : OUT_OF_RANGE;
-  HalfBlock values[2];
-  UNROLLED (u32 i = 0; i < 4; ++i)
-    rows.read(values[i / 2][i % 2], at + i / 2 * PASS_ROWS * a_pitch + i % 2 * sizeof(Words));
-  UNROLLED (u32 i = 0; i < 2; ++i)
-    quantised[wave].put(i * PASS_ROWS + lane / 8, lane % 8, values[i]);
-  sync_wave();
-  const Operand operand = quantised[wave].get(lane);
-  ATile& tile = tiles[u64(group_y()) * ceil_div(k, A_TILE_K) + group_x()];
-  tile.codes[k_tile][frag][lane] = operand.codes;
-  ((unsigned char*)&tile.scales[lane])[k_tile * SCALE_K_STRIDE + frag] = operand.scale;
+  auto start_of = [&](u32 row) { return row * a_pitch; };
+  Quantiser<A_TILE_ROWS, 2 * A_TILES_AT_ONCE> quantiser{rows, k, lane, wave, start_of};
+  const Prologue prologue{matrix, wave % Prologue::SPAN, lane, [&] { quantiser.load(group_x()); }};
+  quantiser.put(quantised, quantiser.through(prologue));
+  sync_group();
+  const u32 across = ceil_div(k, A_TILE_K), own = group_x() * A_TILES_AT_ONCE + wave / 2;
+  if (own >= across) return;
+  ATile& tile = tiles[u64(group_y()) * across + own];
+  const Operand upper = quantised[wave][0].get(lane), lower = quantised[wave][1].get(lane);
+  tile.codes[wave % 2][0][lane] = upper.codes, tile.codes[wave % 2][1][lane] = lower.codes;
+  ((unsigned short*)&tile.scales[lane])[wave % 2] = upper.scale | lower.scale << 8;
 }
 
 // Picks a byte of each scale word in the instruction itself, which wants constants for that.

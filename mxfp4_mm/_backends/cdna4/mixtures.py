@@ -1,0 +1,177 @@
+"""The launches of a grouped product, and of a whole layer of experts."""
+
+from typing import NamedTuple
+
+import torch
+
+from ..call import Call, Mixture
+from ..plan import Address, Argument, Launch, Plan, Schedule, Scratch, cdiv, kernel
+from ..sources import constants
+from .launches import (
+    BF16_BYTES,
+    DIES,
+    K_TILE,
+    MOST_PAIRS,
+    PAIR_N,
+    QUANTISERS,
+    TYPES,
+    WAVE,
+    kernel_of,
+    matrix_of,
+)
+
+_GRID_ROWS, MOST_SCANNED = constants("cdna4/csrc/schedulers.cuh", "GRID_ROWS", "MOST_SCANNED")
+(_COMBINE_THREADS,) = constants("cdna4/csrc/combine.hip", "COMBINE_THREADS")
+(_ROUTE_THREADS,) = constants("cdna4/csrc/route.hip", "ROUTE_THREADS")
+_BUFFER_BYTES = (1 << 31) - 1  # rows that are gathered or scattered lie within one buffer
+
+
+class _Product(NamedTuple):
+    call: Call
+    a: Address
+    c: Address
+    prefix: str = ""  # of the names of its tensors
+
+    @property
+    def weights(self) -> tuple[Address, Address]:
+        return Address(f"{self.prefix}b"), Address(f"{self.prefix}scales")
+
+    @property
+    def bias(self) -> Address | None:
+        return Address(f"{self.prefix}bias") if self.call.bias else None
+
+
+class _Epilogue(NamedTuple):
+    name: str = "Store"
+    types: str = ""
+    arguments: tuple[Argument, ...] = ()
+
+
+def most_tokens(call: Call, mixture: Mixture) -> int:
+    """That one round of launches takes."""
+    widest = mixture.choices * max(call.n // 2, mixture.down.n) * BF16_BYTES
+    return min(_BUFFER_BYTES // max(widest, call.a_pitch) - 1, _GRID_ROWS)
+
+
+def schedule(call: Call, plan: Plan, a: Address, c: Address) -> Schedule:
+    if not (mixture := call.mixture):
+        routing = "ByOffsets", Address("offsets"), None
+        return Schedule([_grouped(_Product(call, a, c), plan, routing, _Epilogue())])
+    launches, scratch_bytes = [], 0
+    tokens, step = call.m // mixture.choices, most_tokens(call, mixture)
+    for first in range(0, tokens, step):
+        own = call._replace(m=min(step, tokens - first) * mixture.choices)
+        rows = first * mixture.choices
+        launches += _layer(
+            _Product(own, a._replace(offset=a.offset + first * call.a_pitch), c),
+            c._replace(offset=c.offset + first * mixture.down.n * BF16_BYTES),
+            Address("index", rows * mixture.index_dtype.itemsize),
+            Address("weights", rows * mixture.weight_dtype.itemsize),
+            plan,
+            scratch := Scratch(),
+        )
+        scratch_bytes = max(scratch_bytes, scratch.bytes)
+    return Schedule(launches, scratch_bytes)
+
+
+def _layer(
+    up: _Product, c: Address, index: Address, weights: Address, plan: Plan, scratch: Scratch
+) -> list[Launch]:
+    call, mixture = up.call, up.call.mixture
+    assert mixture and plan.then
+    gate, tokens = mixture.gate, call.m // mixture.choices
+    up = up._replace(c=scratch.take(call.m * mixture.down.k * BF16_BYTES))
+    down = _Product(mixture.down._replace(m=call.m), up.c, c, "down_")
+    parameters = float(gate.alpha), float(gate.limit), float(gate.offset)
+    activate = _Epilogue("Activate", "Gate", (parameters,))
+    gating: dict[str, int | str] = {"GATE": gate.function.upper(), "INTERLEAVED": gate.interleaved}
+    choosing: dict[str, int | str] = {
+        "CHOICES": mixture.choices,
+        "Index": TYPES[mixture.index_dtype],
+        "Weight": TYPES[mixture.weight_dtype],
+    }
+    if plan.kernel == "one_row":
+        combine = _Epilogue("Combine", f"const {choosing['Weight']}*", (weights,))
+        return [
+            _one_row(up, plan, index, activate, (call.m, 2, call.n // 2), gating | choosing),
+            _one_row(
+                down, plan.then, index, combine, (tokens, mixture.choices, down.call.n), choosing
+            ),
+        ]  # fmt: skip
+
+    launches, routing = [], (f"ByIndex<{choosing['Index']}>", index, None)
+    if "sorted" in plan.options or call.m > MOST_SCANNED:
+        offsets, order = (scratch.take(n * torch.int32.itemsize) for n in (call.experts, call.m))
+        route = kernel(
+            "cdna4/csrc/route.hip", "route", EXPERTS=call.experts, Index=choosing["Index"]
+        )
+        launches.append(Launch(route, (1, 1, 1), (index, offsets, order, call.m), _ROUTE_THREADS))
+        routing = "BySortedList", offsets, order  # type: ignore[assignment]
+    down = down._replace(c=scratch.take(call.m * down.call.n * BF16_BYTES))
+    units = down.call.n // 8
+    return [
+        *launches,
+        _grouped(up, plan, routing, activate, mixture.choices, **gating),
+        _grouped(down, plan.then, routing, _Epilogue()),
+        Launch(
+            kernel("cdna4/csrc/combine.hip", "combine", EXPERTS=call.experts, **choosing),
+            (cdiv(units, _COMBINE_THREADS), tokens, 1),
+            (index, weights, down.c, c, units),
+            _COMBINE_THREADS,
+        ),
+    ]
+
+
+def _grouped(
+    x: _Product,
+    plan: Plan,
+    routing: tuple[str, Address, Address | None],
+    epilogue: _Epilogue,
+    sharers: int = 1,
+    **macros: int | str,
+) -> Launch:
+    call, (b_policy, *_), (scheduler, where, order) = x.call, plan.options, routing
+    # Each expert, and the rows that belong to none, may end with a tile that is not full.
+    down = call.m if scheduler.startswith("ByIndex") else call.m // plan.rows + call.experts + 1
+    down, unit = min(down, call.m), DIES if b_policy == "CACHED" else 1  # sharers of B share a die
+    return Launch(
+        kernel_of(
+            call, "grouped", f"grouped<{epilogue.types}>", TILE_ROWS=plan.rows,
+            WEIGHTS_POLICY=b_policy, EXPERTS=call.experts, SHARERS=sharers, BIAS=call.bias,
+            Scheduler=scheduler, Output=epilogue.name, **macros,
+        ),
+        (cdiv(call.n, plan.columns * unit) * unit, min(down, _GRID_ROWS), cdiv(down, _GRID_ROWS)),
+        (
+            where, x.a, *x.weights, call.a_pitch, call.m, call.n, call.k, order, x.c, x.bias,
+            matrix_of(call, x.prefix), *epilogue.arguments,
+        ),
+        (QUANTISERS + MOST_PAIRS) * WAVE,
+    )  # fmt: skip
+
+
+def _one_row(
+    x: _Product,
+    plan: Plan,
+    index: Address,
+    epilogue: _Epilogue,
+    sizes: tuple[int, int, int],
+    macros: dict[str, int | str],
+) -> Launch:
+    """The sizes are C's rows, the parts of each, and C's columns."""
+    call, (rows, parts, columns) = x.call, sizes
+    b_policy, k_tiles = plan.options
+    stages = cdiv(call.k, K_TILE * int(k_tiles) * plan.splits)
+    splits = cdiv(call.k, K_TILE * int(k_tiles) * stages)  # none may be empty
+    return Launch(
+        kernel_of(
+            call, "one_row", f"one_row<{epilogue.types}>", K_SPLITS=splits, ROW_STAGES=stages,
+            ROW_K_TILES=k_tiles, WEIGHTS_POLICY=b_policy, EXPERTS=call.experts, BIAS=call.bias,
+            Output=epilogue.name, **macros,
+        ),
+        (DIES, rows, 2 * cdiv(columns, DIES * PAIR_N)),
+        (
+            index, x.a, *x.weights, matrix_of(call, x.prefix), call.a_pitch, call.n, call.k,
+            x.bias, x.c, *epilogue.arguments,
+        ),
+        parts * splits * WAVE,
+    )  # fmt: skip
