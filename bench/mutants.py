@@ -23,7 +23,7 @@ HIP = {
     "A's scale unclamped": ("__builtin_elementwise_max(exponent, FP4_EXPONENT + 1)", "exponent"),
     "one LDS buffer": ("left % 2]", "left % 1]"),
     "one k-tile for two waves": ("% 2] + wave * OWN", "% 2] + wave / 2 * 2 * OWN"),
-    "A loaded past k": ("byte < length * BF16_BYTES ?", "byte <= length * BF16_BYTES ?"),
+    "half of A's k loaded": ("byte < length * BF16_BYTES ?", "byte < length ?"),
     "no barrier": ("void sync_group() { __syncthreads(); }", "void sync_group() {}"),
     "every split's scales the first's": (" + k_tile0 / 2;", ";"),
     "the last split too long": (
@@ -61,7 +61,7 @@ GLUON = {
     "Gluon's scale padding used": ("offsets, block // 2)", "offsets, block // 8 * 4)"),
     "Gluon's other fragment's scale": ("+ column // 16 % 2 * 8", "+ (1 - column // 16 % 2) * 8"),
     "Gluon's wrap a stage late": ("k + DEPTH < k0 + SPAN", "k + DEPTH <= k0 + SPAN"),
-    "Gluon's store unmasked": ('column, inside, ".cs")', 'column, None, ".cs")'),
+    "Gluon's rows past m stored": ('inside, ".cs")', 'inside | (row >= m - row0), ".cs")'),
     "Gluon's stage skipped": ("else STAGES - 1)", "else STAGES - 2)"),
 }
 MUTANTS = HIP | TRITON | GLUON
