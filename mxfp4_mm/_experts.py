@@ -242,7 +242,7 @@ class MXFP4Experts(PackedLayer):
         cls, up: torch.Size, down: torch.Size, gate: Any, dtype: Any, activations: Activations
     ) -> Self:
         """A layer on the meta device for weights of these shapes."""
-        if len(down) != 3 or up not in ((down[0], parts * down[2], down[1]) for parts in (1, 2)):
+        if len(down) != 3 or [*up] not in ([down[0], x * down[2], down[1]] for x in (1, 2)):
             raise ValueError(
                 f"gate_up_proj has shape {list(up)} and down_proj {list(down)}; they must be "
                 "[experts, 2 * intermediate, hidden] and [experts, hidden, intermediate]"
@@ -263,7 +263,8 @@ class MXFP4Experts(PackedLayer):
         layer._buffers.update(experts._buffers)
         layer._modules.update(experts._modules)
         layer._non_persistent_buffers_set |= experts._non_persistent_buffers_set
-        layer._resize(*down.shape, "meta")
+        count, hidden, inner = down.shape
+        layer._resize(count, hidden, inner, "meta")
         return layer.train(experts.training)
 
     def _resize(self, count: int, hidden: int, inner: int, device: Any) -> None:

@@ -94,7 +94,10 @@ def _cost(plan: Plan, call: Call, units: int) -> float:
     from_memory = cdiv(stages, min(_PHASES, down))  # the others find B in L2
     rounds = cdiv(across * down * plan.splits, units)
     overlap = 0.92 if rounds == 2 else 1  # two workgroups on a CU hide each other's waits
-    work = overlap * rounds * stages * k_tiles * (0.004 * plan.rows + 0.003 * plan.columns / PAIR_N)
+    per_row = 0.007 if call.rotation else 0.004
+    work = (
+        overlap * rounds * stages * k_tiles * (per_row * plan.rows + 0.003 * plan.columns / PAIR_N)
+    )
     read = call.k * (2 * call.m * cdiv(call.n, plan.columns) + (1 / 2 + 1 / BLOCK) * call.n * down)
     adding = _REDUCTION_COSTS[reduction] * cdiv(rounds, 2)
     waiting = 0.28 * from_memory + 0.08 * stages + _L2_COST * max(read - _L2_UNNOTICED, 0)
