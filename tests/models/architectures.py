@@ -4,6 +4,7 @@
 """
 
 import copy
+import functools
 import inspect
 import logging
 import sys
@@ -130,6 +131,13 @@ def _round_product(linear, _, y):
     return (y - bias).bfloat16().to(y.dtype) + bias
 
 
+def _compare(packed, _, inputs, expected):
+    """The model goes on with the packed result, or its rounding could sway a later router."""
+    got = packed(*inputs)
+    assert (got - expected).norm() <= 2**-6 * expected.norm()
+    return got
+
+
 def check(plain):
     """The converted model computes what one with rounded weights does, and so does its folder."""
     model = mxfp4_mm.convert(copy.deepcopy(plain), verbose=False)
@@ -148,6 +156,7 @@ def check(plain):
             plain_weights(experts).values(), packed[::2], packed[1::2], strict=True
         ):
             weight.copy_(mxfp4_mm.dequantize(*own)[..., : weight.shape[-1]])
+        experts.register_forward_hook(functools.partial(_compare, model.get_submodule(name)))
     expected, got = output(plain), output(model)
     assert (got - expected).norm() <= 0.02 * expected.norm()
     if quantised(model):
