@@ -11,19 +11,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
+from transformers import AutoModelForCausalLM, DynamicCache, GptOssConfig, LlamaConfig
 
-from bench._models import DEVICE, recipes
+from bench._models import DEVICE, recipes, with_humming
 
-LLAMA_3_2_1B: dict[str, Any] = {
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "tie_word_embeddings": True,
-}
+SHAPES = {
+    "Llama-3.2-1B": LlamaConfig(
+        hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, num_attention_heads=32,
+        num_key_value_heads=8, vocab_size=128256, tie_word_embeddings=True,
+    ),
+    "Llama-3-8B": LlamaConfig(intermediate_size=14336, num_key_value_heads=8, vocab_size=128256),
+    "gpt-oss-20b": GptOssConfig(num_hidden_layers=24, num_local_experts=32),
+}  # fmt: skip
 GPU_RUNS, CPU_RUNS = 100, 15
 
 Step = Callable[[], object]
@@ -91,7 +90,11 @@ def median_times(steps: dict[str, Step]) -> dict[str, float]:
 @torch.no_grad()
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help="a name or folder (default: Llama-3.2-1B's shape, random)")
+    parser.add_argument("--model", help="a name or folder")
+    parser.add_argument(
+        "--shape", choices=SHAPES, default="Llama-3.2-1B", help="or else this, with random weights"
+    )
+    parser.add_argument("--humming", action="store_true", help="also its W4A16 linear layers")
     parser.add_argument("--batch", type=int, nargs="+", default=[1], help="numbers of sequences")
     parser.add_argument("--context", type=int, default=128, help="tokens in each sequence")
     options = parser.parse_args(arguments)
@@ -105,19 +108,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
         model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
     else:
         with DEVICE:
-            config = LlamaConfig(**LLAMA_3_2_1B)
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+            model = AutoModelForCausalLM.from_config(SHAPES[options.shape], dtype=torch.bfloat16)
     models = dict(recipes(model.to(DEVICE).eval()))
 
     where = (
         f"{torch.cuda.get_device_name()}, in a graph" if DEVICE.type == "cuda" else "one CPU core"
     )
-    print(options.model or "Llama-3.2-1B's shape", f"on {where}, torch {torch.__version__}")
+    print(options.model or f"{options.shape}'s shape", f"on {where}, torch {torch.__version__}")
     for batch in options.batch:
+        if options.humming:
+            models["Humming"] = with_humming(models["W4A16"], batch)
         steps = {name: decode_step(m, batch, options.context) for name, m in models.items()}
         times = median_times(steps)
         for name, ms in times.items():
-            print(f"batch {batch:<4} {name:6} {ms:9.3f} ms  {ms / times['bf16']:5.2f} times bf16's")
+            print(f"batch {batch:<4} {name:7} {ms:9.3f} ms  {ms / times['bf16']:5.2f} times bf16's")
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ def test_the_timed_step_is_the_models_last_step_every_time():
 
 def test_decode_times_each_recipe_at_each_batch(monkeypatch, capsys):
     small = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 96}
-    monkeypatch.setattr(decode, "LLAMA_3_2_1B", decode.LLAMA_3_2_1B | small)
+    monkeypatch.setitem(decode.SHAPES, "Llama-3.2-1B", decode.LlamaConfig(**small))
     decode.main(["--batch", "1", "2", "--context=4"])
     rows = re.findall(r"batch (\d) +(\w+) +[\d.]+ ms", capsys.readouterr().out)
     assert rows == [(batch, name) for batch in "12" for name in ("bf16", "W4A4", "W4A16")]

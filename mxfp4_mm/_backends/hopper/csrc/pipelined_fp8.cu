@@ -72,18 +72,16 @@ struct MainLoop : LoopDefaults {
   struct Memory {
     TileFactors factors[2];  // of this tile and the next
     Barrier factors_read[2];
-    // Each warp's, here because the sums leave no register for them.
-    u32 parity[FRAGS_N];
     bool has_unheld[FRAGS_N];
     DEVICE void set_up(u32 warp) {
       if (warp < 2) factors_read[warp].expect(FRAGS_N * WARP);
-      parity[warp] = 0, has_unheld[warp] = false;
+      has_unheld[warp] = false;
     }
   };
   const Inputs& in;
   const Arguments& arguments;
   Memory& memory;
-  u32 earlier_tiles = 0;  // as the warp that copies A counts them
+  u32 earlier_tiles = 0;
 
   DEVICE void copy_activations(Stage& to, Barrier& done, const Tile& tile, u32 k_tile) {
     const bool with_factors = k_tile == in.k_tile0;
@@ -98,7 +96,8 @@ struct MainLoop : LoopDefaults {
   template <class Ring> DEVICE void multiply(Sums (&sums)[FRAGS_M], Ring& ring, const Tile& tile) {
     const u32 lane = in.lane, warp = in.warp;
     const Place own{warp, lane};
-    auto factors = [&] { return memory.factors + memory.parity[warp]; };
+    // Through a shuffle, or ptxas would keep the address in a register that the sums need.
+    auto factors = [&] { return memory.factors + __shfl_sync(~0u, earlier_tiles % 2, 0); };
     auto of_b = [&](u32 i) { return factors()->of_b[warp * FRAG_N + i * 8 + lane_row(lane)]; };
     ring.await_filled();
     const u32 tops[] = {top_of(of_b(0)), top_of(of_b(1))};
@@ -141,10 +140,7 @@ struct MainLoop : LoopDefaults {
     }
     if (__any_sync(~0u, unheld) && (tile.frag0 + warp) * FRAG_N < in.p.n && lane == 0)
       memory.has_unheld[warp] = true;
-    const u32 parity = memory.parity[warp];
-    publish_shared(), memory.factors_read[parity].arrive(), __syncwarp();
-    if (lane == 0) memory.parity[warp] = 1 - parity;
-    __syncwarp();
+    publish_shared(), memory.factors_read[earlier_tiles++ % 2].arrive();
   }
 
   template <class Kernel> DEVICE void finish(Kernel& kernel) {

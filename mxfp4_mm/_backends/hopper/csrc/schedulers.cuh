@@ -24,8 +24,8 @@ struct Dense {
   // The block's first tile, or one of no rows if the previous kernel may still be deciding that.
   DEVICE Tile foreseen(const Problem& p) const { return at(p, blockIdx.x); }
   template <class Visit> DEVICE void for_each_tile(const Problem& p, Visit visit) const {
-    _Pragma("unroll 1") for (u32 index = blockIdx.x; index < across * down; index += gridDim.x)
-      visit(at(p, index));
+    _Pragma("unroll 1") for (u32 done = 0; blockIdx.x + done * gridDim.x < across * down; ++done)
+      visit(at(p, blockIdx.x + done * gridDim.x));
   }
 };
 
