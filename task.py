@@ -4,7 +4,7 @@ from typing import TypeAlias, TypedDict
 
 from torch import Tensor
 
-# A [m, k], B [n, k], B_q [n, k/2], B_shuffle [n, k/2], B_scale_sh: see docs/numerics.md.
+# A [m, k], B [n, k], B_q [n, k/2], B_shuffle [n, k/2], B_scale_sh: see docs/library.md.
 input_t: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 # C [m, n], bfloat16.
 output_t: TypeAlias = Tensor
