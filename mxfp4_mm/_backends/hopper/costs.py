@@ -59,6 +59,8 @@ def work_of(plan: Plan, call: Call, units: int) -> Work:
     tiles, usable = tiles_of(plan, call), int(units * _USABLE[plan.splits]) or 1
     blocks = tiles.number * plan.splits
     resident = min(-(-blocks // usable), most_resident)
+    if plan.kernel.startswith("pipelined"):  # starting early, it fills the first that are free
+        resident = most_resident
     rounds = blocks / (usable * resident)
     sizes = tiles.rows, plan.columns, plan.splits, k_tiles, resident * warps_along_k
     values = call.m * call.k / 1e6, tiles.experts * call.n * call.k / 1e6
