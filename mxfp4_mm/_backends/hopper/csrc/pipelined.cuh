@@ -15,7 +15,7 @@
 constexpr u32 MOST_SPLITS = 8;  // the largest cluster that every Hopper allows
 constexpr u32 MOST_GROUPED_SPLIT_ROWS = 32;
 constexpr bool MAY_SPLIT = !Scheduler::RAGGED || ROWS <= MOST_GROUPED_SPLIT_ROWS;
-constexpr u32 PREFETCHED_K_TILES = 2;
+constexpr u32 PREFETCHED_K_TILES = 2;  // more delay the first loads, and measured slower
 
 // Where the sums need it, a whole group of copiers gives registers to the others.
 constexpr bool TAKES_REGISTERS = ROWS * MainLoop::SUMS_PER_OUTPUT * GROUPS > 288;

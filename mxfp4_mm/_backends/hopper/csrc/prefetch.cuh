@@ -15,8 +15,6 @@ DEVICE u64 scales_before(u32 expert, const Problem& p) {
 // This is safe before the wait for the previous kernel, as every write passes through L2.
 DEVICE void prefetch_to_l2(const char* from, u32 bytes) {
   constexpr u32 LINE = 128;
-  constexpr bool BULK = false;
-  if (BULK) { if (threadIdx.x % WARP == 0) asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(u64(BRIEFLY))); } else
   _Pragma("unroll 1") for (u32 at = threadIdx.x % WARP * LINE; at < bytes; at += WARP * LINE)
     asm volatile("prefetch.global.L2 [%0];" ::"l"(from + at));
 }
@@ -25,7 +23,6 @@ DEVICE void prefetch_to_l2(const char* from, u32 bytes) {
 // fragment and the first k-tile must exist.
 DEVICE void prefetch_weights(const char* b, const char* scales, u32 k, u32 frag, u32 k_tile0,
                              u32 k_tiles) {
-  if (!k_tiles) return;
   const u32 frag_pitch = k * (FRAG_N / 2), start = k_tile0 * B_K_TILE_BYTES;
   prefetch_to_l2(b + u64(frag) * frag_pitch + start,
                  least(k_tiles * B_K_TILE_BYTES, frag_pitch - start));

@@ -15,26 +15,6 @@ DEVICE void keep_order() { asm volatile("" ::: "memory"); }
 DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
-// The hardware's codes for how soon L2 may drop what is read.
-enum Keep : u64 { AS_USUAL = 0x1000000000000000, BRIEFLY = 0x12F0000000000000 };
-
-constexpr bool HINT = false;
-DEVICE uint2 read_once(const uint2* from) {
-  if (!HINT) return *from;
-  uint2 got;
-  asm volatile("ld.global.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;"
-               : "=r"(got.x), "=r"(got.y) : "l"(from), "l"(u64(BRIEFLY)));
-  return got;
-}
-DEVICE Words read_once(const Words* from) {
-  if (!HINT) return *from;
-  Words got;
-  asm volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(got.word[0]), "=r"(got.word[1]), "=r"(got.word[2]), "=r"(got.word[3])
-               : "l"(from), "l"(u64(BRIEFLY)));
-  return got;
-}
-
 // Predicated by hand, or the compiler works each address out again under its condition.
 #define IF_BELOW(x, y, instruction) \
   "{ .reg .pred below; setp.lt.u32 below, %" #x ", %" #y "; @below " instruction "; }"

@@ -97,7 +97,7 @@ struct WarpSplit {
     UNROLLED (u32 i = 0; i < FRAGS_N; ++i) {
       const u64 frag = least(scheduler.frag(p, i), last_frag);
       const uint2* codes = (const uint2*)(p.b + frag * frag_pitch) + (cell * 2 + lane % 2);
-      got.codes[i] = {read_once(codes), read_once(codes + 2)};
+      got.codes[i] = {codes[0], codes[2]};
       if (Scheduler::ADJACENT && FRAGS_N % 2 == 0 && i % 2) {
         got.scales[i] = got.scales[i - 1];  // a pair of fragments shares its words
       } else {

@@ -128,7 +128,7 @@ struct Warpgroup {
     uint2 words[2] = {};
     auto load = [&](u32 slot, u32 k_tile) {
       if (k_tile < own_k_tiles)
-        words[slot] = *(const uint2*)next_scales, codes[slot] = {read_once((const Words*)next), read_once((const Words*)next + 1)};
+        words[slot] = *(const uint2*)next_scales, codes[slot] = *(const Array<Words, 2>*)next;
       next += B_K_TILE_BYTES, next_scales += (k_tile0 + k_tile) % 2 * SCALE_TILE_BYTES;
     };
     load(0, 0), load(1, 1), epilogue.prefetch(frag * FRAG_N), set_up_barriers();
