@@ -1,4 +1,4 @@
-// A pair is one of a token's choices. Its place is its row in the grouped products, or one of these.
+// A pair is one of a token's choices. Its place is its row in the products, or one of these.
 #pragma once
 #include "mxfp4.cuh"
 

@@ -24,9 +24,10 @@ __global__ __launch_bounds__(THREADS) void combine(Problem p, const int* places,
   }
   await_previous_kernel();
 
+  const Words* column = (const Words*)p.a + (index - token * units);
   Words outputs[CHOICES] = {};
   UNROLLED (u32 i = 0; i < CHOICES; ++i)
-    if (rows[i] >= 0) outputs[i] = ((const Words*)p.a)[u64(rows[i]) * units + (index - token * units)];
+    if (rows[i] >= 0) outputs[i] = column[u64(rows[i]) * units];
   Words sums;
   UNROLLED (u32 w = 0; w < 4; ++w) {
     float low = 0, high = 0;

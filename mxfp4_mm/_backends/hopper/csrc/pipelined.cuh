@@ -108,7 +108,9 @@ struct Pipelined {
 
   // A lane has two rows of two columns, which are 8 apart. If the loop is INTERLEAVED they are
   // adjacent, and two warps take turns along their 32 columns: this is then where a lane's lie.
-  DEVICE u32 interleaved_column() const { return warp / 2 * 32 + lane_row(lane) * 4 + warp % 2 * 2; }
+  DEVICE u32 interleaved_column() const {
+    return warp / 2 * 32 + lane_row(lane) * 4 + warp % 2 * 2;
+  }
 
   // The sums go by way of shared memory, so that whole lines are stored.
   DEVICE void store(const Sums (&sums)[FRAGS_M], const Tile& tile) const {

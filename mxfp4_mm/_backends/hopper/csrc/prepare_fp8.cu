@@ -65,7 +65,8 @@ DEVICE void survey_weights(const Problem& p, u32 pair, Factors factors) {
       UNROLLED (u32 j = 0; j < AT_ONCE; ++j)
         UNROLLED (u32 k_tile = 0; k_tile < 2; ++k_tile) {
           const u32 at = first + j * blockDim.x;
-          const u32 block = (at / SCALE_TILE_WORDS * 2 + k_tile) * 4 + at % SCALE_TILE_WORDS / FRAG_N;
+          const u32 block =
+              (at / SCALE_TILE_WORDS * 2 + k_tile) * 4 + at % SCALE_TILE_WORDS / FRAG_N;
           if (block * BLOCK >= p.k) continue;
           UNROLLED (u32 frag = 0; frag < 2; ++frag)
             visit(frag, block, batch[j] >> 8 * (k_tile * SCALE_K_STRIDE + frag) & 0xFF);

@@ -55,7 +55,8 @@ template <u32 WIDTH, bool FLOAT32> struct Rotate {
         }
       }
       _Pragma("unroll 1") for (u32 term = 0; term < count; ++term)
-        UNROLLED (u32 i = 0; i < 4; ++i) memory().terms[term][i][threadIdx.x % WARP] = take(part, i);
+        UNROLLED (u32 i = 0; i < 4; ++i)
+          memory().terms[term][i][threadIdx.x % WARP] = take(part, i);
       if (threadIdx.x % WARP == 0) memory().count = count, memory().factor = factor;
     }
   }
@@ -83,7 +84,8 @@ template <u32 WIDTH, bool FLOAT32> struct Rotate {
         part[row] = ((const Sums*)matrix)[at];
       } else {
         const uint2 four = ((const uint2*)matrix)[at];
-        part[row] = {half_of(four.x, 0), half_of(four.x, 1), half_of(four.y, 0), half_of(four.y, 1)};
+        UNROLLED (u32 i = 0; i < 4; ++i)
+          part[row].item[i] = half_of(i / 2 ? four.y : four.x, i % 2);
       }
     }
     return part;
@@ -110,7 +112,8 @@ template <u32 WIDTH, bool FLOAT32> struct Rotate {
       UNROLLED (u32 from = 0; from < SPAN; ++from)
         for_each_term(from, to, [&](const Block& columns) {
           UNROLLED (u32 run = 0; run < RUNS; run += 2) {
-            const u32 *x = values[run * SPAN + from].word, *y = values[run * SPAN + from + OTHER].word;
+            const u32 *x = values[run * SPAN + from].word;
+            const u32 *y = values[run * SPAN + from + OTHER].word;
             UNROLLED (u32 i = 0; i < 8; ++i) {
               const u32 w = i / 4 * 2, *column = columns[i % 4].word;
               mma(sums[run / 2][i % 4], {x[w], y[w], x[w + 1], y[w + 1]}, column[w], column[w + 1]);
@@ -120,7 +123,8 @@ template <u32 WIDTH, bool FLOAT32> struct Rotate {
       UNROLLED (u32 i = 0; i < 4 * RUNS; ++i) {
         const u32 run = i / 4, w = i % 4, item = run % 2 * 2 + w / 2;
         const Sums* two = sums[run / 2] + w % 2 * 2;
-        out[run * SPAN + to].word[w] = to_bf16(two[0].item[item] * factor, two[1].item[item] * factor);
+        out[run * SPAN + to].word[w] =
+            to_bf16(two[0].item[item] * factor, two[1].item[item] * factor);
       }
     }
     return out;

@@ -14,7 +14,8 @@ struct Inputs {
   const u32 lane = threadIdx.x % WARP, warp = warp_index();
 
   DEVICE void sync_own_group() const {
-    asm volatile("barrier.sync %0, %1;" ::"r"(1 + warp / GROUP_WARPS), "n"(GROUP_THREADS) : "memory");
+    asm volatile("barrier.sync %0, %1;"
+                 ::"r"(1 + warp / GROUP_WARPS), "n"(GROUP_THREADS) : "memory");
   }
 
   // A's rows of a tile, in boxes of BOX_ROWS. This is the stage's second arrival.
@@ -25,7 +26,8 @@ struct Inputs {
     done.arrive_expecting(boxes * (LINES * BOX_ROWS * LINE_BYTES) + more_bytes);
     _Pragma("unroll 1") for (u32 row = 0; row < boxes * BOX_ROWS; row += BOX_ROWS)
       UNROLLED (u32 line = 0; line < LINES; ++line)
-        a.load(to[line] + row, done, AS_USUAL, (k_tile * LINES + line) * LINE_WORDS, tile.row0 + row);
+        a.load(to[line] + row, done, AS_USUAL, (k_tile * LINES + line) * LINE_WORDS,
+               tile.row0 + row);
   }
 };
 

@@ -27,7 +27,8 @@ DEVICE HalfBlock halves_of(const HalfBlock& quarters, u32 lane) {
     const u32 x = quarters[0].word[w], y = quarters[1].word[w];
     const u32 first = __shfl_sync(~0u, is_odd ? y : x, 2 * is_odd + has_second, 4);
     const u32 second = __shfl_sync(~0u, is_odd ? x : y, 2 * is_odd + !has_second, 4);
-    halves[0].word[w] = has_second ? second : first, halves[1].word[w] = has_second ? first : second;
+    halves[0].word[w] = has_second ? second : first;
+    halves[1].word[w] = has_second ? first : second;
   }
   return halves;
 }
@@ -143,7 +144,8 @@ struct WarpSplit {
   // One vote for the whole slice leaves the usual path without a branch.
   DEVICE void multiply(Slice in, u32 slice) {
     for (HalfBlock& values : in.a)
-      values = operand_of(Prologue::IS_IDENTITY ? values : halves_of(prologue.staged(values), lane));
+      values =
+          operand_of(Prologue::IS_IDENTITY ? values : halves_of(prologue.staged(values), lane));
     u32 largest = 0;
     UNROLLED (u32 i = 0; i < FRAGS_N; ++i) {
       const u32 byte = slice / 2 % 2 * SCALE_K_STRIDE + scheduler.frag(p, i) % 2;

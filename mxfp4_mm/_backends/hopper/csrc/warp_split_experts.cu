@@ -41,7 +41,8 @@ struct Scheduler {
     const u64 expert = __ldcg(arguments.index + pair);
     const bool is_expert = expert < arguments.experts;
     if (FIRST && blockIdx.x == 0 && threadIdx.x == 0)
-      arguments.places[pair] = is_expert ? int(pair) : expert == arguments.experts ? SKIPPED : INVALID;
+      arguments.places[pair] =
+          is_expert ? int(pair) : expert == arguments.experts ? SKIPPED : INVALID;
     p.m = 1, column0 = expert * p.n;
     p.a += u64(FIRST ? pair / arguments.choices : pair) * p.a_pitch;
     p.c += u64(pair) * (FIRST ? p.n / 2 : p.n) * BF16_BYTES;

@@ -56,8 +56,8 @@ struct Warpgroup {
     constexpr u32 STRIDE = ROUNDERS / FRAGS_M;
     const u32 rounder = warp - FRAGS_N, first = rounder / FRAGS_M, quarter = lane_block(lane);
     const u32 row = rounder % FRAGS_M * FRAG_M + lane_row(lane);
-    const Words* next = (const Words*)(p.a + u64(row0) * p.a_pitch + least(row, rows - 1) * p.a_pitch) +
-                        ((k_tile0 + first) * 16 + quarter);
+    const char* own_row = p.a + u64(row0) * p.a_pitch + least(row, rows - 1) * p.a_pitch;
+    const Words* next = (const Words*)own_row + ((k_tile0 + first) * 16 + quarter);
     Block values[2];
     auto load = [&](u32 slot, u32 k_tile) {
       // Past k the weights are zero, so any finite values will do; but an unrounded A may hold Inf.

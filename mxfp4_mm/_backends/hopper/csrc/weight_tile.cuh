@@ -26,8 +26,9 @@ struct WeightTile {
   DEVICE static void prefetch(const Inputs& in, const Tile& tile, u32 k_tiles) {
     const Problem& p = in.p;
     if (const u32 frag = tile.frag0 + in.warp; frag < p.n / FRAG_N)
-      prefetch_weights(p.b + weights_before(tile.expert, p), p.scales + scales_before(tile.expert, p),
-                       p.k, frag, in.k_tile0, least(in.end_k_tile - in.k_tile0, k_tiles));
+      prefetch_weights(p.b + weights_before(tile.expert, p),
+                       p.scales + scales_before(tile.expert, p), p.k, frag, in.k_tile0,
+                       least(in.end_k_tile - in.k_tile0, k_tiles));
   }
 
   DEVICE void copy(const Inputs& in, Barrier& done, const Tile& tile, u32 k_tile) {
