@@ -117,5 +117,6 @@ def cost_of(plan: Plan, call: Call, units: int) -> float:
     """Leaving A unrounded saves too little to change which plan is the fastest."""
     cost = COSTS[kind_of(plan, call)].of(work_of(plan, call, units))
     if call.rotation and not plan.kernel.startswith("pipelined"):  # every tile rotates A again
-        cost *= 1 + (0.08 + 0.002 * plan.rows) * (call.rotation.width / _NARROWEST_ROTATION) ** 2
+        share = 1.1 if plan.kernel.startswith("warp_split") else 0.1 + 0.007 * plan.rows
+        cost *= 1 + share * (call.rotation.width / _NARROWEST_ROTATION) ** 2
     return cost

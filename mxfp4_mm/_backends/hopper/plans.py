@@ -40,9 +40,10 @@ _WARPGROUP = _plans(
 )
 # Rows, columns, and the blocks that share a multiprocessor.
 _TALL = [(rows, 128, 1) for rows in range(64, 193, 16)]
-_LOW = (16, 64, 4), (32, 64, 3), (16, 128, 2), (32, 128, 2), (16, 128, 1), (32, 128, 1)
+_LOW = (16, 128, 1), (32, 128, 1)
+_CROWDED = (16, 64, 4), (32, 64, 3), (16, 128, 2), (32, 128, 2)  # these need many tiles
 _WIDE = [(rows, 192, 1) for rows in (16, 32, 64, 96, 128)]
-_PIPELINED = _plans("pipelined_bf16", *_LOW, (48, 128, 1), *_TALL, *_WIDE)
+_PIPELINED = _plans("pipelined_bf16", *_LOW, *_TALL, *_WIDE)
 _FP8 = _plans("pipelined_fp8", *_TALL)
 _TRANSPOSED = _plans("pipelined_transposed", *_LOW, *_TALL)
 _RAGGED_ROWS = 16, 32, 64, 128, 192  # a ragged tile is only as high as its rows, so few serve
@@ -62,7 +63,8 @@ def _variants(call: Call, in_layer: bool = False) -> list[Plan]:
         return []
     pipelined = _TRANSPOSED if call.transposed else _PIPELINED
     if call.experts:
-        ragged = [plan for plan in pipelined if plan.rows in _RAGGED_ROWS]
+        ragged = _plans(pipelined[0].kernel, *_CROWDED)
+        ragged += [plan for plan in pipelined if plan.rows in _RAGGED_ROWS]
         return _BY_PAIR * (in_layer and width <= SLICE) + ragged
     if call.transposed:
         return pipelined

@@ -70,9 +70,7 @@ struct WarpSplit {
   DEVICE void run() {
     const u32 slices = p.k / SLICE;
     Slice next = read(least(warp, slices - 1));
-    if (warp == 0) prologue.stage();
     find_outputs();
-    if (!Prologue::IS_IDENTITY) __syncthreads();
     _Pragma("unroll 1") for (u32 slice = warp; slice < slices; next = read(slice)) {
       multiply(next, slice);
       slice += WARPS;
@@ -87,8 +85,8 @@ struct WarpSplit {
       const u64 row = least(row0 + f * FRAG_M + lane_row(lane), p.m - 1);
       const Words* values = (const Words*)(p.a + row * p.a_pitch) + slice * 8;
       const u32 own = lane_block(lane);
-      got.a[f] = Prologue::IS_IDENTITY ? ((const HalfBlock*)values)[own]
-                                       : HalfBlock{values[own], values[own + 4]};
+      got.a[f] = Prologue::MIXES_LANES ? HalfBlock{values[own], values[own + 4]}
+                                       : ((const HalfBlock*)values)[own];
     }
     const u32 cell = (slice * 2 + lane_block(lane) / 2) * FRAG_N + lane_row(lane) * LANE_COLUMNS;
     const u32 scale_at =
@@ -144,8 +142,7 @@ struct WarpSplit {
   // One vote for the whole slice leaves the usual path without a branch.
   DEVICE void multiply(Slice in, u32 slice) {
     for (HalfBlock& values : in.a)
-      values =
-          operand_of(Prologue::IS_IDENTITY ? values : halves_of(prologue.staged(values), lane));
+      values = operand_of(Prologue::MIXES_LANES ? halves_of(prologue(values), lane) : values);
     u32 largest = 0;
     UNROLLED (u32 i = 0; i < FRAGS_N; ++i) {
       const u32 byte = slice / 2 % 2 * SCALE_K_STRIDE + scheduler.frag(p, i) % 2;
