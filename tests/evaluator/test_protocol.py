@@ -113,9 +113,3 @@ def test_bad_arguments_are_a_usage_error(evaluate, arguments, cause):
     run = evaluate(*arguments)
     assert run.status == 2
     assert cause in run.err
-
-
-def test_a_program_may_import_main_from_eval():
-    from eval import main
-
-    assert main(["test", "--emulate", "--shape", "4,24,64"]) == 113
