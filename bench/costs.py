@@ -14,9 +14,9 @@ from scipy.optimize import least_squares
 from torch import Tensor
 from tqdm import tqdm
 
+from bench._layers import Layer, routing
 from bench._measure import describe_gpu
 from bench._weights import Weights, activations
-from bench.experts import Layer, routing
 from mxfp4_mm import _backends
 from mxfp4_mm._backends import tuner
 from mxfp4_mm._backends.call import Call, Gate

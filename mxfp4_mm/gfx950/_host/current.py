@@ -102,9 +102,10 @@ def replacing(owner: object, **functions: Callable[..., Any]) -> AbstractContext
     def either(ours: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: (ours if block() else real)(*args, **kwargs)
 
-    return mock.patch.multiple(
-        owner, **{name: either(ours, getattr(owner, name)) for name, ours in functions.items()}
-    )
+    replacements: dict[str, Any] = {
+        name: either(ours, getattr(owner, name)) for name, ours in functions.items()
+    }
+    return mock.patch.multiple(owner, **replacements)
 
 
 def recorded(failure: _Failure) -> _Failure:
