@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-import msgpack  # type: ignore[import-untyped]
+import msgpack
 import torch
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
