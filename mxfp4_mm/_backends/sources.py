@@ -16,14 +16,15 @@ def text_of(file: str) -> str:
 
 
 def headers_of(file: str) -> dict[str, str]:
-    """All that a file includes, by name. A header lies beside it, or in one of the csrc folders."""
+    """All that a file includes, by name. A header lies beside what includes it, or in csrc/."""
     headers: dict[str, str] = {}
-    pending = _INCLUDE.findall(text_of(file))
-    while pending:
-        if (name := pending.pop()) not in headers:
-            (path, *_) = [*(_ROOT / file).parent.glob(name), *_ROOT.glob(f"**/csrc/{name}")]
-            headers[name] = text_of(str(path))
-            pending += _INCLUDE.findall(headers[name])
+    pending = [_ROOT / file]
+    for includer in pending:
+        for name in _INCLUDE.findall(text_of(str(includer))):
+            if name not in headers:
+                beside = includer.parent / name
+                pending.append(beside if beside.exists() else _ROOT / "csrc" / name)
+                headers[name] = text_of(str(pending[-1]))
     return headers
 
 

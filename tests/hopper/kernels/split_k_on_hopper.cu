@@ -1,7 +1,7 @@
 // What the entry's split-K kernel asks of a chip, for Hopper. With it, tests run that kernel's
 // indexing, its barriers and its reduction of sums on silicon.
-#include "epilogues.cuh"
-#include "operands.cuh"
+#include "../hopper/csrc/epilogues.cuh"
+#include "../hopper/csrc/operands.cuh"
 
 constexpr u32 WAVE = WARP, OUT_OF_RANGE = 0x80000000;
 enum : u32 { CACHED, ONCE, COHERENT };
@@ -63,5 +63,5 @@ DEVICE Weights decode_low_bytes(const Array<Words, 2>& codes, const Array<u32, 2
 #undef Epilogue
 
 namespace entry {
-#include "split_k.cuh"
+#include "../cdna4/csrc/split_k.cuh"
 }
