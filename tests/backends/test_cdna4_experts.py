@@ -78,6 +78,7 @@ def test_a_few_tokens_take_two_launches(kind, activations, interleaved, options)
         pytest.param("32x128, CACHED, sorted", 70, 4, "bf16", True, {"rotation": 64}, marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_more_tokens_meet_their_experts_in_tiles(
     kind, tokens, launches, activations, interleaved, options
 ):

@@ -93,6 +93,7 @@ def test_leaderboard_checks_a_new_input(evaluate, write_cases, write_entry):
     assert "outputs are wrong" in run.out
 
 
+@pytest.mark.slow
 def test_compare_names_no_winner_on_a_rough_estimate(evaluate, write_cases, write_entry):
     a = write_entry(copying(), name="a.py")
     b = write_entry(copying("{1: 0, 2: 1, 4: 100}[len(c)]"), name="b.py")

@@ -16,6 +16,7 @@ from mxfp4_mm._evaluator.worker import EntryFailure, Worker
 EVAL = OUR_ENTRY.with_name("eval.py")
 
 
+@pytest.mark.slow
 def test_each_way_to_fail_costs_one_case_and_the_run_goes_on(evaluate, write_cases, write_entry):
     entry = write_entry("""
         import ctypes, os, time

@@ -48,6 +48,7 @@ def test_tails_in_m_and_n_when_k_is_one_turn(device):
 
 @settings(seeded, max_examples=8)
 @given(m=st.integers(1, 70), tiles=st.integers(1, 20), blocks=st.integers(1, 40), data=st.data())
+@pytest.mark.slow
 def test_random_shapes(device, m, tiles, blocks, data):
     shape = m, 16 * tiles, 64 * blocks
     plans = [*every_kernel(), data.draw(st.sampled_from(submission.candidates(arch(), *shape)))]

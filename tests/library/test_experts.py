@@ -102,6 +102,7 @@ def test_each_experts_rows_meet_its_own_weights(any_device, offsets, activations
         *((Gate(function), "bf16") for function in ("gelu", "gelu_tanh", "relu")),
     ],
 )
+@pytest.mark.slow
 def test_the_layer_with_each_activation(any_device, gate, activations):
     layer, tokens = Layer(any_device), routing(7, any_device)
     options = {"gate": gate, "activations": activations}

@@ -121,13 +121,19 @@ def _writing_extensions() -> AbstractContextManager[None]:
 
 def require_writable_caches() -> None:
     """Raises `NotEmulated` unless Triton's cache and that of torch's extensions can be written."""
-    for folder, writing in (
-        (triton.knobs.cache.dir, writing_kernels),
-        (_extensions_folder(), _writing_extensions),
-    ):
-        with writing():
-            os.makedirs(folder, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
+    require_writable_kernels()
+    with _writing_extensions():
+        _try_writing(_extensions_folder())
+
+
+def require_writable_kernels() -> None:
+    with writing_kernels():
+        _try_writing(triton.knobs.cache.dir)
+
+
+def _try_writing(folder: str) -> None:
+    os.makedirs(folder, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
 
 
 def _extensions_folder() -> str:
