@@ -18,6 +18,7 @@ _CLOSE = 1.2  # times the lowest cost; a plan beyond that has hardly ever been t
 _FEW_ROWS = 32  # for which FP8 gains nothing
 _MOST_ROUNDS = 2  # splitting k pays only while it gives idle multiprocessors work
 _FUSED_ROTATIONS = 32, 64, 128
+_ROTATING_WARPS = 8  # more would leave no registers for the matrix
 
 
 def _plans(kernel: str, *sizes: tuple[int, ...]) -> list[Plan]:
@@ -69,7 +70,8 @@ def _variants(call: Call, in_layer: bool = False) -> list[Plan]:
     if call.transposed:
         return pipelined
     fp8 = _FP8 * (not call.exact and not width)
-    return _WARP_SPLIT * (width <= SLICE) + _WARPGROUP + pipelined + fp8
+    by_warp = [it for it in _WARP_SPLIT if not width or it.options[0] == _ROTATING_WARPS]
+    return by_warp * (width <= SLICE) + _WARPGROUP + pipelined + fp8
 
 
 def _of_product(call: Call, units: int, in_layer: bool = False) -> Iterator[Plan]:

@@ -19,8 +19,8 @@ constexpr u32 PREFETCHED_K_TILES = 2;  // more delay the first loads, and measur
 
 // Where the sums need it, a whole group of copiers gives registers to the others.
 constexpr bool TAKES_REGISTERS = ROWS * MainLoop::SUMS_PER_OUTPUT * GROUPS > 288;
-constexpr u32 COPIERS_REGISTERS = GROUPS == 2 ? 40 : 32;
-constexpr u32 MULTIPLIERS_REGISTERS = GROUPS == 2 ? 232 : 160;
+constexpr u32 COPIERS_REGISTERS = GROUPS == 2 ? 40 : 56;
+constexpr u32 MULTIPLIERS_REGISTERS = GROUPS == 2 ? 232 : 152;
 constexpr u32 THREADS = GROUPS * GROUP_THREADS + (TAKES_REGISTERS ? GROUP_THREADS : 2 * WARP);
 
 typedef MainLoop::Stage Stage;

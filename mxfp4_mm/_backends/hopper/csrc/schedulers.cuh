@@ -24,8 +24,9 @@ struct Dense {
   // The block's first tile, or one of no rows if the previous kernel may still be deciding that.
   DEVICE Tile foreseen(const Problem& p) const { return at(p, blockIdx.x); }
   template <class Visit> DEVICE void for_each_tile(const Problem& p, Visit visit) const {
-    _Pragma("unroll 1") for (u32 done = 0; blockIdx.x + done * gridDim.x < across * down; ++done)
-      visit(at(p, blockIdx.x + done * gridDim.x));
+    u32 index;  // read anew by each kind of warp, or ptxas spills the one register that all share
+    asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
+    _Pragma("unroll 1") for (; index < across * down; index += gridDim.x) visit(at(p, index));
   }
 };
 
