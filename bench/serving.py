@@ -12,7 +12,7 @@ from torch import Tensor
 
 import mxfp4_mm
 from bench import _measure
-from bench._weights import Weights, activations
+from bench._weights import Weights, activations, hadamard
 from bench.peers import humming
 
 # n and k of a block's four products: attention's input and output, and the MLP's.
@@ -22,6 +22,7 @@ BLOCKS = {
     "Llama-3.2-3B": ((5120, 3072), (3072, 3072), (16384, 3072), (3072, 8192)),
 }
 LAYERS = (4096, 4096), (14336, 4096), (3584, 18944), (2880, 2880)
+CHAIN_ROWS = 1, 2, 4, 8, 16, 32, 64
 DEPTH = 4  # blocks in a chain, each with weights of its own
 RUNS = 11
 
@@ -33,7 +34,7 @@ Cases = Iterator[tuple[str, Calls]]  # in each, the first call is compared with 
 def chains() -> Cases:
     for name, block in BLOCKS.items():
         layers = [Weights(*sizes) for sizes in block * DEPTH]
-        for m in 1, 4, 16, 32, 64:
+        for m in CHAIN_ROWS:
             inputs = [activations(m, k) for _, k in block * DEPTH]
             products: dict[str, list[Product]] = {
                 "ours": [_gemm(it, activations="bf16") for it in layers],
@@ -63,16 +64,14 @@ def _linear(x: Tensor, weights: Weights) -> Tensor:
 
 
 def rotations() -> Cases:
-    hadamard = (
-        functools.reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 5).cuda() / 32**0.5
-    )
+    matrix = hadamard()
     for n, k in LAYERS:
         weights = Weights(n, k)
-        rotated, plain = _gemm(weights, rotation=hadamard), _gemm(weights)
+        rotated, plain = _gemm(weights, rotation=matrix), _gemm(weights)
         for m in 1, 16, 64, 256, 2048:
             a = activations(m, k)
             _measure.require_close(
-                "ours", rotated(a), plain((a.view(-1, 32).float() @ hadamard).bfloat16().view_as(a))
+                "ours", rotated(a), plain((a.view(-1, 32).float() @ matrix).bfloat16().view_as(a))
             )
             calls = {"rotated": rotated, "plain": plain}
             yield f"{m} x {n} x {k}", {who: functools.partial(it, a) for who, it in calls.items()}
