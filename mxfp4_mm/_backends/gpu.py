@@ -2,8 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Hashable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -28,7 +27,7 @@ class Gpu:
         self.store = Store(f"{runtime.name} {runtime.units}")
         self.loader, self._counters = Loader(runtime), Counters(runtime)
         self._chosen = functools.lru_cache(_MOST_CHOICES)(self._choose)
-        self._launchers = threading.local()
+        self._launcher = functools.lru_cache(_MOST_CHOICES)(self._new_launcher)
         self._foreseen: set[Call] = set()
 
     def candidates(self, call: Call) -> list[Plan]:
@@ -79,7 +78,7 @@ class Gpu:
         self, call: Call, plan: Plan, names: tuple[str, ...], tensors: Sequence[Tensor]
     ) -> Start | None:
         """Returns what launched it, unless there was no room for the plan's scratch."""
-        launch = self._launcher()(call, plan, names).start
+        launch = self._launcher(thread := threading.get_ident(), call, plan, names).start
         self._foresee(call)
         try:
             launch([x.data_ptr() for x in tensors])
@@ -90,20 +89,14 @@ class Gpu:
             )
             if (slower := next(plans, None)) is None:
                 raise
-        self._launcher()(call, slower, names).start([x.data_ptr() for x in tensors])
+        self._launcher(thread, call, slower, names).start([x.data_ptr() for x in tensors])
         return None
 
-    def _launcher(self) -> Callable[[Call, Plan, tuple[str, ...]], Launcher]:
-        """Each thread has its own launchers, as a call writes its addresses into one."""
-
-        def make(call: Call, plan: Plan, names: tuple[str, ...]) -> Launcher:
-            schedule = self.schedule(call, plan)
-            return Launcher(self.runtime, self.loader, self._counters, schedule, names)
-
-        with suppress(AttributeError):
-            return self._launchers.cached
-        self._launchers.cached = functools.lru_cache(_MOST_CHOICES)(make)
-        return self._launchers.cached
+    def _new_launcher(
+        self, thread: int, call: Call, plan: Plan, names: tuple[str, ...]
+    ) -> Launcher:
+        """Each thread has its own, as a call writes its addresses into it."""
+        return Launcher(self.runtime, self.loader, self._counters, self.schedule(call, plan), names)
 
     def schedule(self, call: Call, plan: Plan) -> Schedule:
         """A product with too many rows for one grid runs a part at a time."""

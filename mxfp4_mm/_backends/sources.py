@@ -28,6 +28,7 @@ def headers_of(file: str) -> dict[str, str]:
     return headers
 
 
+@functools.cache
 def constants(file: str, *names: str) -> tuple[int, ...]:
     """Sizes that the C++ defines as plain numbers, and that Python must agree on."""
     return tuple(int(re.findall(rf"\b{name} = (\w+)", text_of(file))[0], 0) for name in names)

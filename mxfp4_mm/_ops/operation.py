@@ -50,16 +50,21 @@ class Operation:
         is_watched = _are_functorch_transforms_active() or _is_tracing()
         if is_watched or needs_gradient(*tensors) or tensors[0] is None:
             return None
-        return self.run(tensors, options) if all(map(_is_plain, tensors)) else None
+        return self._in_full(tensors, options) if all(map(_is_plain, tensors)) else None
 
     def run(self, tensors: Tensors, options: tuple[Any, ...]) -> Tensor:
-        *inputs, out = tensors
-        gpu = _backends.gpu_of(inputs[0].device)
+        gpu = _backends.gpu_of(tensors[0].device)
         if gpu and (result := gpu.repeats.run((self, options), tensors)) is not None:
             return result
-        call, shape = self.describe(*inputs, *options)
-        if out is not None:
-            require_beside(inputs[0], "out", out, shape)
+        return self._in_full(tensors, options)
+
+    def fake(self, tensors: Tensors, options: tuple[Any, ...]) -> Tensor:
+        return tensors[0].new_empty(self._checked(tensors, options)[1])
+
+    def _in_full(self, tensors: Tensors, options: tuple[Any, ...]) -> Tensor:
+        *inputs, out = tensors
+        gpu = _backends.gpu_of(inputs[0].device)
+        call, shape = self._checked(tensors, options)
         if gpu and (plan := gpu.plan(call)):
             may_repeat = all(x is None or type(x) in _PLAIN for x in tensors)
             key = (self, options) if may_repeat else None
@@ -67,12 +72,12 @@ class Operation:
         result = self.without_kernel(*inputs, *options)
         return result if out is None else out.copy_(result)
 
-    def fake(self, tensors: Tensors, options: tuple[Any, ...]) -> Tensor:
+    def _checked(self, tensors: Tensors, options: tuple[Any, ...]) -> tuple[Call, Sequence[int]]:
         *inputs, out = tensors
-        _, shape = self.describe(*inputs, *options)
+        call, shape = self.describe(*inputs, *options)
         if out is not None:
             require_beside(inputs[0], "out", out, shape)
-        return inputs[0].new_empty(shape)
+        return call, shape
 
 
 def define(
