@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from mxfp4_mm._models import optional
+from mxfp4_mm._models import optional, registration
 from mxfp4_mm._models.config import MXFP4Config
 from mxfp4_mm._models.conversion import convert
 
@@ -42,4 +42,4 @@ def export(
     exporting.export(model, folder, max_shard_size)
 
 
-optional.register_with_transformers()
+registration.register_with_transformers()
