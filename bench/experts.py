@@ -1,6 +1,7 @@
 """Time a whole W4A16 layer of experts beside its peers' two bare products. It needs Humming.
 
 The peers get their rows sorted beforehand, and do no routing, activation or weighted sum.
+With --gradients, time a forward and a backward pass instead, beside the same layer in bf16.
 """
 
 import argparse
@@ -49,23 +50,53 @@ def contenders(up: Weights, down: Weights, index: Tensor) -> dict[str, Callable[
     }
 
 
+def both_ways(up: Weights, down: Weights, index: Tensor) -> dict[str, Callable[[], object]]:
+    (tokens, choices), (count, hidden_size, _) = index.shape, down.bf16.shape
+    inputs = activations(tokens, hidden_size), activations(tokens, choices)
+    d_output, every = activations(tokens, hidden_size), torch.arange(count, device="cuda")
+    projections = Projection(*up.packed), Projection(*down.packed)
+
+    def ours(hidden: Tensor, factors: Tensor) -> Tensor:
+        return experts(hidden, index, factors, *projections, Gate(), "bf16")
+
+    def bf16(hidden: Tensor, factors: Tensor) -> Tensor:
+        chosen, order = index.flatten().sort()
+        offsets = torch.searchsorted(chosen, every, right=True, out_int32=True)
+        rows = hidden.index_select(0, order // choices)
+        g, u = torch._grouped_mm(rows, up.bf16.mT, offsets).chunk(2, 1)
+        outputs = torch._grouped_mm(torch.nn.functional.silu(g) * u, down.bf16.mT, offsets)
+        outputs = outputs.index_select(0, order.argsort()).view(tokens, choices, -1)
+        return (outputs * factors[..., None]).sum(1)
+
+    def gradients(layer: Callable[[Tensor, Tensor], Tensor]) -> tuple[Tensor, ...]:
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        return torch.autograd.grad(layer(*leaves), leaves, d_output)
+
+    for own, expected in zip(gradients(ours), gradients(bf16), strict=True):
+        _measure.require_close("our gradient", own, expected)
+    return {"ours": lambda: gradients(ours), "bf16": lambda: gradients(bf16)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.experts", description=__doc__)
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=[*LAYERS])
-    names = parser.parse_args().layers
+    parser.add_argument("--gradients", action="store_true")
+    options = parser.parse_args()
+    prepare = both_ways if options.gradients else contenders
     print(f"{_measure.describe_gpu()}; microseconds in a graph, median of {RUNS}, caches cold")
     torch.manual_seed(0)
     ratios: dict[bool, list[float]] = {False: [], True: []}
-    for name in names:
+    for name in options.layers:
         layer = LAYERS[name]
         up = Weights(layer.experts, 2 * layer.inner, layer.hidden)
         down = Weights(layer.experts, layer.hidden, layer.inner)
         for tokens in *TOKENS, MANY_TOKENS:
             for skewed in False, True:
-                calls = contenders(up, down, routing(layer, tokens, skewed))
+                calls = prepare(up, down, routing(layer, tokens, skewed))
                 graphs = {who: _measure.graphed(call) for who, call in calls.items()}
                 times = _measure.cold_medians_us(graphs, RUNS)
-                ratio = times["ours"] / min(times["Humming"], times["bf16"])
+                ours, *peers = times.values()
+                ratio = ours / min(peers)
                 ratios[tokens == MANY_TOKENS].append(ratio)
                 label = f"{name}, {tokens}, {'skewed' if skewed else 'even'}"
                 _measure.print_row(label, times, ratio)

@@ -16,6 +16,7 @@ from .grouped import grouped_gemm
 from .operation import Operation, define
 
 _TENSORS = 11  # the three of the tokens, and four of each projection
+_HIDDEN, _WEIGHTS = 0, 2  # their places among those
 
 
 class Projection(NamedTuple):
@@ -56,6 +57,40 @@ def experts(
     return _in_steps(*tokens, up, down, gate, activations)
 
 
+class _Sorted:
+    """The pairs of a token and a choice, by expert. Nothing here waits for the GPU."""
+
+    def __init__(self, index: Tensor, count: int) -> None:
+        self.is_expert = (index >= 0) & (index < count)
+        chosen, self._order = index.where(self.is_expert, count).flatten().sort(stable=True)
+        every = torch.arange(count, dtype=index.dtype, device=index.device)
+        self._offsets = torch.searchsorted(chosen, every, right=True, out_int32=True)
+        self._places = self._order.argsort()
+
+    def of_pairs(self, values: Tensor) -> Tensor:
+        return values.flatten(0, 1).index_select(0, self._order)
+
+    def of_tokens(self, values: Tensor) -> Tensor:
+        return values.index_select(0, self._order // self.is_expert.shape[1])
+
+    def unsorted(self, values: Tensor) -> Tensor:
+        return values.index_select(0, self._places).unflatten(0, self.is_expert.shape)
+
+    def outputs(
+        self,
+        rows: Tensor,
+        up: Projection,
+        down: Projection,
+        activate: Callable[[Tensor], Tensor],
+        activations: Activations,
+    ) -> Tensor:
+        def multiply(x: Tensor, by: Projection) -> Tensor:
+            options = {"bias": by.bias, "rotation": by.rotation, "activations": activations}
+            return grouped_gemm(x, by.b_shuffle, by.b_scale_sh, self._offsets, **options)  # type: ignore[arg-type]
+
+        return multiply(activate(multiply(rows, up)).bfloat16(), down)
+
+
 def _in_steps(
     hidden: Tensor,
     index: Tensor,
@@ -65,22 +100,12 @@ def _in_steps(
     activate: Callable[[Tensor], Tensor],
     activations: Activations,
 ) -> Tensor:
-    """The same from `grouped_gemm` and torch's own operations, none of which waits for the GPU."""
-    count, (tokens, choices) = len(up.b_shuffle), index.shape
-    is_expert = (index >= 0) & (index < count)
-    chosen, order = index.where(is_expert, count).flatten().sort(stable=True)
-    every = torch.arange(count, dtype=index.dtype, device=index.device)
-    offsets = torch.searchsorted(chosen, every, right=True, out_int32=True)
-
-    def multiply(rows: Tensor, by: Projection) -> Tensor:
-        options = {"bias": by.bias, "rotation": by.rotation, "activations": activations}
-        return grouped_gemm(rows, by.b_shuffle, by.b_scale_sh, offsets, **options)  # type: ignore[arg-type]
-
+    """The same from `grouped_gemm` and torch's own operations."""
+    pairs = _Sorted(index, count := len(up.b_shuffle))
     # Each gather is a permutation, so that the gradients are added in a fixed order too.
-    rows = hidden[:, None].expand(-1, choices, -1).flatten(0, 1).index_select(0, order)
-    outputs = multiply(activate(multiply(rows, up)).bfloat16(), down)
-    outputs = outputs.index_select(0, order.argsort()).unflatten(0, (tokens, choices))
-    factors = weights.float().where(is_expert, torch.where(index == count, 0, torch.nan))
+    rows = pairs.of_pairs(hidden[:, None].expand(-1, index.shape[1], -1))
+    outputs = pairs.unsorted(pairs.outputs(rows, up, down, activate, activations))
+    factors = weights.float().where(pairs.is_expert, torch.where(index == count, 0, torch.nan))
     return (outputs * factors[..., None]).sum(1).bfloat16()
 
 
@@ -128,14 +153,29 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-    """Runs the layer again in steps, so that the forward pass keeps nothing but its inputs."""
+    """Runs both products again, so that the forward pass keeps nothing but its inputs.
+
+    The gathers and the weighted sum are undone by hand: autograd would spend longer on them than
+    on the products.
+    """
     needed, nested = ctx.needs_input_grad, torch.is_grad_enabled()
     with torch.enable_grad():
         tensors = [x.view_as(x) if needed[i] else x for i, x in enumerate(ctx.saved_tensors)]
-        output = _without_kernel(*tensors, *ctx.options)
-    wanted = [x for i, x in enumerate(tensors) if needed[i]]
-    found = iter(torch.autograd.grad(output, wanted, d_output, create_graph=nested))
-    return tuple(next(found) if is_needed else None for is_needed in needed)
+        hidden, index, weights, up, down, gate, activations = _unpack(*tensors, *ctx.options)
+        pairs = _Sorted(index, len(up.b_shuffle))
+        tensors[_HIDDEN] = rows = pairs.of_tokens(hidden)
+        outputs = pairs.outputs(rows, up, down, lambda x: plain.gated(x, gate), activations)
+    d_rows, found = pairs.of_tokens(d_output), {}
+    if wanted := {i: x for i, x in enumerate(tensors) if needed[i] and i != _WEIGHTS}:
+        d_outputs = (d_rows * pairs.of_pairs(weights)[:, None]).bfloat16()
+        own = torch.autograd.grad(outputs, [*wanted.values()], d_outputs, create_graph=nested)
+        found = dict(zip(wanted, own, strict=True))
+    if needed[_HIDDEN]:
+        found[_HIDDEN] = pairs.unsorted(found[_HIDDEN]).sum(1)
+    if needed[_WEIGHTS]:
+        sums = (outputs * d_rows).sum(1, dtype=torch.float32)
+        found[_WEIGHTS] = pairs.unsorted(sums).where(pairs.is_expert, 0).to(weights.dtype)
+    return tuple(map(found.get, range(len(needed))))
 
 
 _OWN = "b", "scales", "bias", "rotation"

@@ -7,6 +7,7 @@ import torch
 
 import mxfp4_mm
 from mxfp4_mm import grouped_gemm
+from mxfp4_mm._backends import plain
 from mxfp4_mm._ops import Gate, Projection, experts
 
 EXPERTS, HIDDEN, INNER, CHOICES = 5, 192, 64, 3
@@ -170,6 +171,23 @@ def test_gradients_reach_the_input_and_the_routing_weights(any_device, way):
     wanted = torch.autograd.grad(layer.expected(hidden, index, weights), leaves, d_output.double())
     for gradient, expected in zip(got, wanted, strict=True):
         assert_close(gradient, expected.double(), limit=2**-6)  # after four roundings
+
+
+@pytest.mark.parametrize("wanted", [{0}, {1}, {2, 3}, {0, 1, 2, 3}], ids=str)
+def test_the_backward_pass_agrees_with_autograd_on_the_steps(wanted):
+    layer, (hidden, index, weights) = Layer("cpu"), routing(7, "cpu")
+    index[0, 0], index[1, 1], index[2, :2] = EXPERTS, -1, 3
+    rotation = torch.linalg.qr(randn(32, 32, device="cpu")).Q
+    layer.down = layer.down._replace(rotation=rotation)
+    tensors = hidden, weights, layer.up.bias, rotation
+    leaves = [tensors[i].requires_grad_() for i in wanted]
+    d_output = randn(7, HIDDEN, device="cpu", seed=9).bfloat16()
+    got, expected = (
+        torch.autograd.grad(layer(hidden, index, weights, gate=gate), leaves, d_output)
+        for gate in (GPT_OSS, lambda rows: plain.gated(rows, GPT_OSS))
+    )
+    for gradient, its_expected in zip(got, expected, strict=True):
+        assert_close(gradient.flatten(), its_expected.flatten().double())
 
 
 @pytest.mark.parametrize(
