@@ -9,7 +9,7 @@ from mxfp4_mm._formats import BLOCK
 from ..call import Call
 from ..plan import Plan, cdiv
 from ..sources import constants
-from . import mixture_plans
+from . import gradients, mixture_plans
 from .launches import FUSED_WIDTHS, K_TILE, PAIR_N, fits_registers, rotation_widths
 from .schedules import split_k_tiles
 
@@ -41,7 +41,10 @@ _MOST_CLOSE, _CLOSE = 5, 1.25  # plans, and times the lowest cost
 
 
 def variants(call: Call) -> Iterator[Plan]:
-    if call.transposed or not rotation_widths(call) <= {*FUSED_WIDTHS}:
+    if call.transposed:
+        yield from gradients.PLANS
+        return
+    if not rotation_widths(call) <= {*FUSED_WIDTHS}:
         return
     if call.experts:
         yield from mixture_plans.variants(call)
@@ -57,6 +60,8 @@ def variants(call: Call) -> Iterator[Plan]:
 def candidates(call: Call, units: int) -> list[Plan]:
     if not (kernels := [*variants(call)]):
         return []
+    if call.transposed:
+        return gradients.candidates(call, units)
     if call.experts:
         return mixture_plans.candidates(call)
     split_k = _close_split_k([it for it in kernels if it.kernel == "split_k"], call, units)

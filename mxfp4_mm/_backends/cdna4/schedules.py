@@ -7,7 +7,7 @@ import torch
 from ..call import Call
 from ..plan import Address, Launch, Plan, Schedule, cdiv
 from ..sources import constants
-from . import mixtures
+from . import gradients, mixtures
 from .launches import DIES, K_TILE, PAIR_N, QUANTISERS, WAVE, kernel_of, matrix_of
 
 _COUNTER_WORDS, _SLOT_WORDS = constants("cdna4/csrc/split_k.cuh", "COUNTER_WORDS", "SLOT_WORDS")
@@ -84,6 +84,7 @@ def _large(call: Call, plan: Plan, a: Address, c: Address) -> Schedule:
 _SCHEDULES: dict[str, Callable[[Call, Plan, Address, Address], Schedule]] = {
     "split_k": _split_k,
     "large": _large,
+    "transposed": gradients.schedule,
     "grouped": mixtures.schedule,
     "one_row": mixtures.schedule,
 }

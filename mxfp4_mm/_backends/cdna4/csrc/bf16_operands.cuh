@@ -33,11 +33,14 @@ DEVICE Weights decode(const Array<Words, 1>& codes, const Array<u32, 1>& scales)
   return out;
 }
 
+DEVICE void multiply(Sums& sums, const Words& b, const Words& a) {
+  typedef Vector<__bf16, 8> Eight;
+  sums = __builtin_bit_cast(Sums, __builtin_amdgcn_mfma_f32_16x16x32_bf16(
+      __builtin_bit_cast(Eight, b), __builtin_bit_cast(Eight, a),
+      __builtin_bit_cast(Vector<float, 4>, sums), 0, 0, 0));
+}
+
 // Any order of k serves if both operands share it, so a lane keeps to its own block.
 DEVICE void multiply(Sums& sums, const Weights& b, const Activations& a) {
-  typedef Vector<__bf16, 8> Eight;
-  UNROLLED (u32 i = 0; i < 4; ++i)
-    sums = __builtin_bit_cast(Sums, __builtin_amdgcn_mfma_f32_16x16x32_bf16(
-        __builtin_bit_cast(Eight, b[i]), __builtin_bit_cast(Eight, a[i]),
-        __builtin_bit_cast(Vector<float, 4>, sums), 0, 0, 0));
+  UNROLLED (u32 i = 0; i < 4; ++i) multiply(sums, b[i], a[i]);
 }

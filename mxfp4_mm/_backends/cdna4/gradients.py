@@ -1,0 +1,49 @@
+"""gfx950's plans and launch for the input's gradient, of a linear layer or of experts."""
+
+from mxfp4_mm._formats import BLOCK
+
+from ..call import Call
+from ..plan import Address, Launch, Plan, Schedule, cdiv, kernel
+from ..sources import constants
+from .launches import WAVE
+
+(_GRID_ROWS,) = constants("cdna4/csrc/schedulers.cuh", "GRID_ROWS")
+# From the largest tile down: rows, columns, a wave's blocks across, and the waves along k. With
+# each is the number of workgroups for a CU below which the next is faster, by the timing model.
+PLANS = {
+    Plan("transposed", 128, 256, (2, 1)): 1,
+    Plan("transposed", 64, 128, (1, 2)): 1,
+    Plan("transposed", 32, 128, (1, 2)): 2,
+    Plan("transposed", 32, 64, (1, 4)): 1,
+    Plan("transposed", 16, 32, (1, 8)): 0,
+}
+_LOW_ROWS = 32  # decoding takes so long that a lower tile saves little
+
+
+def candidates(call: Call, units: int) -> list[Plan]:
+    """The largest tile that is mostly full and fills the chip, and then the smaller ones."""
+    experts = min(call.experts, call.m) or 1
+    rows = cdiv(call.m, experts)  # as if they were spread evenly
+
+    def suits(plan: Plan) -> bool:
+        tiles = experts * cdiv(rows, plan.rows) * cdiv(call.n, plan.columns)
+        return (plan.rows <= _LOW_ROWS or plan.rows < 2 * rows) and tiles >= PLANS[plan] * units
+
+    return [*filter(suits, PLANS)]
+
+
+def schedule(call: Call, plan: Plan, a: Address, c: Address) -> Schedule:
+    pairs, k_waves = map(int, plan.options)
+    # Each expert, and the rows that belong to none, may end with a tile that is not full.
+    down = min(cdiv(call.m, plan.rows) + call.experts, call.m)
+    offsets = Address("offsets") if call.experts else None
+    launch = Launch(
+        kernel(
+            "cdna4/csrc/transposed.hip", "transposed", TILE_ROWS=plan.rows,
+            TILE_COLUMNS=plan.columns, PAIRS=pairs, K_WAVES=k_waves, EXPERTS=call.experts,
+        ),
+        (cdiv(call.n, plan.columns), min(down, _GRID_ROWS), cdiv(down, _GRID_ROWS)),
+        (offsets, a, Address("b"), Address("scales"), call.a_pitch, call.m, call.n, call.k, c),
+        k_waves * plan.columns // (pairs * BLOCK) * WAVE,
+    )  # fmt: skip
+    return Schedule([launch])
