@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
-
 import numpy as np
 
 from ._fault import Violation
@@ -14,10 +12,13 @@ from ._machine.selection import Array
 from ._machine.steps import Block, Step
 from ._machine.waves import Waves
 from ._observers.headway import Headway
+from ._observers.standstill import Standstill
 from ._program import Program
 
 _RUNNING, _ENDED = -1, -2  # any other state is the instruction after the barrier that it waits at
-_FAIR_TURN, _COHORT_TURNS = 64, 256
+_FAIR_TURN, _COHORT_TURNS, _HELD_ROUNDS = 64, 256, 16
+
+_Cohort = dict[int, Array]  # the waves that can go on, by instruction, in order of arrival
 
 
 class SoftLimit(int):
@@ -33,37 +34,57 @@ class Batch:
         observer: Observer,
         limit: int,
         headway: Headway,
+        standstill: Standstill,
     ) -> None:
         count = len(waves.indices)
         self._program, self._waves, self._observer = program, waves, observer
-        self._limit, self._headway = limit, headway
-        self._ready: dict[int, Array] = {}  # by instruction, in order of arrival
+        self._limit, self._headway, self._standstill = limit, headway, standstill
+        self._ready: _Cohort = {}
         self._spinning: list[tuple[int, Array]] = []  # these let all the others go first
         self._states = np.full((count // waves_each, waves_each), _RUNNING)
         self._executed = np.zeros(count, np.int64)
 
     def run(self, cohorts: int) -> None:
-        """The workgroups are cut into cohorts. Each runs far ahead of the next, if it can."""
-        by_workgroup = self._waves.indices.reshape(self._states.shape)
-        waiting = deque({0: it.ravel()} for it in np.array_split(by_workgroup, cohorts) if it.size)
-        while waiting:
-            self._ready = waiting.popleft()
-            self._run_cohort()
-            while self._spinning:
-                self._make_ready(*self._spinning.pop())
-            if self._ready:
-                waiting.append(self._ready)
+        """The workgroups are cut into cohorts. Each runs far ahead of the next, if it can.
 
-    def _run_cohort(self) -> None:
+        But the first is held up after its first signal, so those that start first end last.
+        """
+        by_workgroup = self._waves.indices.reshape(self._states.shape)
+        first, *others = ({0: it.ravel()} for it in np.array_split(by_workgroup, cohorts))
+        others = [ready for ready in others if ready[0].size]
+        if others and self._run_cohort(first, until_signal=True):
+            for _ in range(_HELD_ROUNDS):
+                others = self._run_round(others)
+        waiting = [*others, first]
+        while waiting := self._run_round(waiting):
+            if self._standstill.is_reached(waiting):
+                start, indices = next(iter(waiting[0].items()))
+                self._waves.select(indices)
+                why = "the wave waits for a change, and no wave that is running will make one"
+                raise self._endless(0, why, self._program.block(start).steps[-1].instruction)
+
+    def _run_round(self, cohorts: list[_Cohort]) -> list[_Cohort]:
+        """Returns those that have not ended."""
+        for cohort in cohorts:
+            self._run_cohort(cohort)
+        return [cohort for cohort in cohorts if cohort]
+
+    def _run_cohort(self, cohort: _Cohort, until_signal: bool = False) -> bool:
+        """Returns whether it stopped at a signal."""
+        self._ready, stops = cohort, False
         for turn in range(1, _COHORT_TURNS + 1):
-            if not self._ready:
-                return
+            if stops or not cohort:
+                break
             # The hindmost waves go first, so that they catch up and join the others. Now and
             # then the longest waiting do, in case the hindmost are spinning for them.
             start = min(self._ready) if turn % _FAIR_TURN else next(iter(self._ready))
             self._waves.select(self._ready.pop(start))
             block = self._program.block(start)
             self._continue(block, self._execute(block))
+            stops = until_signal and block.signals
+        while self._spinning:
+            self._make_ready(*self._spinning.pop())
+        return stops
 
     def _execute(self, block: Block) -> Array:
         waves = self._waves
@@ -135,11 +156,13 @@ class Batch:
         if self._headway.made:
             self._headway.made, self._executed[:] = False, 0
             return
-        row = int(executed.argmax())
+        why = f"the wave is still looping after {self._limit:,} instructions"
+        raise self._endless(int(executed.argmax()), why, branch)
+
+    def _endless(self, row: int, why: str, instruction: Instruction) -> Violation:
         others = self._states[self._waves.indices[row] // self._states.shape[1]]
         kind = "endless kernel"
-        why = f"the wave is still looping after {self._limit:,} instructions"
         if others.max() >= 0:
             kind, barrier = "stuck barrier", self._program.instructions[others.max() - 1]
             why += f", while wave {others.argmax()} waits for it at {barrier}"
-        raise Violation(kind, why, row, instruction=branch)
+        return Violation(kind, why, row, instruction=instruction)

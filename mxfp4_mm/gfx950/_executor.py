@@ -23,6 +23,7 @@ from ._machine.waves import Waves
 from ._observers import Watch
 from ._observers.coherence import UnrecordedReads
 from ._observers.headway import Headway
+from ._observers.standstill import Standstill
 from ._observers.undo import Undo
 from ._program import Program, program_of
 from ._span import Span
@@ -128,9 +129,10 @@ class Execution:
         self._batch, self._waves = workgroups, waves
         set_registers(waves, dispatch, self._arguments, workgroups.repeat(each))
         observer.begin_batch(workgroups, each)
-        limit = self._settings.instruction_limit
+        limit, standstill = self._settings.instruction_limit, Standstill(waves, self._undo)
+        batch = Batch(self._program, waves, each, observer, limit, self._headway, standstill)
         try:
-            Batch(self._program, waves, each, observer, limit, self._headway).run(cohorts)
+            batch.run(cohorts)
         except Violation as violation:
             raise self._fault(violation) from None
         finally:

@@ -82,7 +82,10 @@ class Program:
                     violation = unsupported("a branch to anything but a label in the kernel")
                 else:
                     loop = [] if target is None else self.instructions[target:index]
-                    return Block(steps, start, index + 1, target, any(map(_may_wait, loop)))
+                    signals = any(_may_wait(step.instruction) for step in steps)
+                    return Block(
+                        steps, start, index + 1, target, signals, any(map(_may_wait, loop))
+                    )
                 break
         else:
             violation = Violation(

@@ -22,9 +22,9 @@ RACE, UNSAFE = "global race", "unsafe hand-over"
 def run(build):
     extension = build("coherence")
 
-    def run(kernel, n=0, groups=GROUPS, out=None):
+    def run(kernel, n=0, groups=GROUPS, out=None, data=INPUT):
         out = torch.zeros(8192, dtype=torch.int32) if out is None else out
-        assert extension.run(kernel, out, INPUT, n, groups=groups, threads=THREADS, lds=4) == 0
+        assert extension.run(kernel, out, data, n, groups=groups, threads=THREADS, lds=4) == 0
         return out
 
     return run
@@ -141,6 +141,24 @@ def test_a_second_order_shows_a_kernel_that_counts_on_the_first(run, chip):
     assert run("count_on_the_order")[:GROUPS].tolist() == places
     assert [warning.kind for warning in chip.warnings] == ["order-dependent result"]
     assert "in a shuffled order" in str(fault_of(run, "count_on_the_order", 1))
+
+
+@pytest.mark.parametrize("leaves_slots_full", [0, 1])
+def test_early_starters_end_last_so_a_stale_slot_shows(run, leaves_slots_full):
+    out = run("last_to_start_adds", leaves_slots_full, data=2 * INPUT)
+    assert results(out) == [2 * it for it in SUMS]
+    run("last_to_start_adds", leaves_slots_full, out=out)
+    assert (results(out) != SUMS) == leaves_slots_full
+
+
+def test_a_poll_that_nobody_will_answer_is_endless_at_once(run):
+    fault = fault_of(run, "last_to_start_adds", 2)
+    assert (fault.kind, fault.workgroup) == ("endless kernel", (GROUPS - 1, 0, 0))
+    assert "no wave that is running will make one" in str(fault)
+
+
+def test_a_loop_that_changes_only_memory_is_not_endless(run):
+    assert run("count_in_memory", 40, groups=1)[0] == 40
 
 
 @triton.jit

@@ -12,13 +12,13 @@ class Clock:
 
     def __init__(self) -> None:
         self.cycles = 0
-        self._reads = 0
+        self.reads = 0
 
     def begin_batch(self) -> None:
-        self._reads = 0
+        self.reads = 0
 
     def read(self) -> int:
         """Waves that keep reading are waiting for it, so it speeds up, or they would seem stuck."""
-        self._reads += 1
-        self.cycles += max(0, self._reads - _PATIENCE) ** 2
+        self.reads += 1
+        self.cycles += max(0, self.reads - _PATIENCE) ** 2
         return self.cycles

@@ -21,20 +21,20 @@ class Scratch:
 
     def __init__(self, waves: int, size: int, observer: Observer) -> None:
         self._size, self._observer = size, observer
-        self._content = Bytes(np.full(waves * LANES * size + _SLACK, POISON, np.uint8))
+        self.content = Bytes(np.full(waves * LANES * size + _SLACK, POISON, np.uint8))
 
     def load(
         self, waves: Selection, step: Step, addresses: Array, lengths: Array, size: int
     ) -> Array:
         self._observer.scratch_access(waves, step, Use.READ, lengths)
-        return self._content.gather(self._offsets(waves, addresses, lengths), size)
+        return self.content.gather(self._offsets(waves, addresses, lengths), size)
 
     def store(
         self, waves: Selection, step: Step, addresses: Array, lengths: Array, data: Array
     ) -> None:
         self._observer.scratch_access(waves, step, Use.WRITE, lengths)
         active = lengths > 0
-        self._content.scatter(self._offsets(waves, addresses, lengths)[active], data[active])
+        self.content.scatter(self._offsets(waves, addresses, lengths)[active], data[active])
 
     def _offsets(self, waves: Selection, addresses: Array, lengths: Array) -> Array:
         addresses = addresses * (lengths > 0)
@@ -52,19 +52,19 @@ class Lds:
         self, workgroups: int, waves_each: int, size: int, observer: Observer, report: Report
     ) -> None:
         self._size, self._observer, self._report = size, observer, report
-        self._content = Bytes(np.full(workgroups * size + _SLACK, POISON, np.uint8))
+        self.content = Bytes(np.full(workgroups * size + _SLACK, POISON, np.uint8))
         self._bases = (np.arange(workgroups * waves_each) // waves_each * size)[:, None, None]
 
     def read(self, waves: Selection, step: Step, addresses: Array, size: int) -> Array:
         offsets, active = self._announce(waves, step, Use.READ, addresses, size)
-        data = self._content.gather(offsets, size)
+        data = self.content.gather(offsets, size)
         if active is not None:
             data[~active] = 0  # as the chip gives beyond the workgroup's LDS
         return data
 
     def write(self, waves: Selection, step: Step, addresses: Array, data: Array) -> None:
         offsets, active = self._announce(waves, step, Use.WRITE, addresses, data.shape[-1], data)
-        self._content.scatter(offsets[chosen(active)], data[chosen(active)])
+        self.content.scatter(offsets[chosen(active)], data[chosen(active)])
 
     def update(
         self,
@@ -77,7 +77,7 @@ class Lds:
         offsets, active = self._announce(waves, step, Use.UPDATE, addresses, operands.itemsize)
         old = np.zeros(operands.shape[:2], operands.dtype)
         lanes = np.ones(old.shape, bool) if active is None else active[:, 0]
-        old[lanes] = self._content.update(offsets[:, 0][lanes], function, operands[lanes])
+        old[lanes] = self.content.update(offsets[:, 0][lanes], function, operands[lanes])
         return old
 
     def _announce(
@@ -109,6 +109,6 @@ class Lds:
         offsets = self._bases[waves.rows] + pattern
         if active is not None:
             pattern = np.where(active, pattern, -1)
-        access = LdsAccess(step, use, pattern, size, self._content, offsets, data)
+        access = LdsAccess(step, use, pattern, size, self.content, offsets, data)
         self._observer.lds_access(waves, access)
         return offsets, active

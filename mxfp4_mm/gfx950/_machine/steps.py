@@ -69,5 +69,7 @@ class Block:
     """The index of the instruction after the last."""
     target: int | None
     """Where the last one branches to."""
+    signals: bool
+    """Whether a wave might tell another workgroup of itself here, or listen for one."""
     may_spin: bool
-    """Whether that closes a loop in which a wave might be waiting for another workgroup."""
+    """Whether the branch closes a loop in which a wave might be waiting for another workgroup."""

@@ -53,6 +53,11 @@ class Waves(Selection):
         mask = self.scalar[EXEC : EXEC + 2, self.rows]
         self.active = None if mask.min() == 0xFFFFFFFF else lanes_of(mask)
 
+    def state(self, indices: Array) -> list[Array]:
+        """All that these waves can read and change, but for global memory."""
+        memories = self.lds.content.data, self.scratch.content.data, np.array(self.clock.reads)
+        return [self.scalar[:, indices], self.vector[:, indices], *memories]
+
     def control_caches(self, step: Step) -> None:
         """The machine has no caches, so only observers care."""
         self._observer.cache_control(self, step)

@@ -19,6 +19,9 @@ class Undo(Observer):
                 if part.region not in self._before:
                     self._before[part.region] = part.region.content.data.copy()
 
+    def written(self) -> list[Array]:
+        return [region.content.data for region in self._before]
+
     def results(self) -> dict[Region, Array]:
         return {region: region.content.data.copy() for region in self._before}
 

@@ -104,6 +104,32 @@ KERNEL(tagged_slots) {
   *RESULT = sum;
 }
 
+// The last to start polls the others' slots. It clears them for the next launch, unless n = 1.
+// With n = 2 the first to start leaves its slot empty.
+KERNEL(last_to_start_adds) {
+  u32 ticket = 0;
+  if (THREAD % 64 == 0) ticket = ADD(COUNTER(THREAD / 64), 1, RELAXED);
+  ticket = __builtin_amdgcn_readfirstlane(ticket);
+  STORE(PARTIAL(blockIdx.x), n == 2 && ticket == 0 ? 0 : in[ITEM] + 1.0f, RELAXED);
+  if (ticket != gridDim.x - 1) return;
+  float sum = 0, slot;
+  for (int group = 0; group < gridDim.x; ++group) {
+    while ((slot = LOAD(PARTIAL(group), RELAXED)) == 0) {}
+    sum += slot - 1;
+    if (n != 1) STORE(PARTIAL(group), 0.0f, RELAXED);
+  }
+  *RESULT = sum;
+  if (THREAD % 64 == 0) *COUNTER(THREAD / 64) = 0;
+}
+
+// Counts to n in memory, and leaves every register as it was after each step.
+KERNEL(count_in_memory) {
+  if (THREAD) return;
+  asm volatile(".Lagain:\n global_atomic_add %0, %1, off\n global_load_dword v20, %0, off sc1\n"
+               "s_waitcnt vmcnt(0)\n v_cmp_gt_u32 vcc, %2, v20\n v_mov_b32 v20, 0\n"
+               "s_cbranch_vccnz .Lagain" :: "v"(out), "v"(1), "s"(n) : "v20", "vcc", "memory");
+}
+
 KERNEL(float_atomics) {
   if (n && blockIdx.x == 0) *RESULT = 0;
   unsafeAtomicAdd(RESULT, in[ITEM]);
