@@ -38,6 +38,7 @@ import fcntl
 import functools
 import hashlib
 import itertools
+import math
 import os
 import re
 import sys
@@ -45,11 +46,12 @@ import sysconfig
 import threading
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import triton
@@ -360,7 +362,8 @@ struct SplitK {
   DEVICE u32 after(u32 stage) const { return stage + 1 < stages ? stage + 1 : 0; }
 
   DEVICE void run() const {
-    if (wave < QUANTISERS) return prologue();
+    // As the likely way, their code comes first, so A is asked for before B fills the queue.
+    if (__builtin_expect(wave < QUANTISERS, true)) return prologue();
     const u32 pair = group_x() * d.pairs + wave - QUANTISERS, column = 2 * pair * FRAG_N;
     if (column >= p.n) return;  // a barrier does not wait for a wave that has ended
     const Reduction reduction{d, u64(group_y()) * ceil_div(p.n, 2 * FRAG_N) + pair, lane};
@@ -430,8 +433,10 @@ struct SplitK {
       Activations a[K_TILES][FRAGS_M];
       UNROLLED (u32 t = 0; t < K_TILES; ++t)
         UNROLLED (u32 i = 0; i < FRAGS_M; ++i) a[t][i] = memory.quantised[left % 2][t][i].get(lane);
+      keep_order();  // one wait for LDS, and not one for each k-tile
       UNROLLED (u32 t = 0; t < K_TILES; ++t) {
-        const bool padding = (stage * K_TILES + t) * K_TILE + lane_block(lane) * BLOCK >= length;
+        const int rest = length - (stage * K_TILES + t) * K_TILE;
+        const bool padding = int(lane_block(lane) * BLOCK) >= rest;
         UNROLLED (u32 half = 0; half < 2; ++half) {
           auto scales = words[t / 2];
           for (u32& scale : scales.item)
@@ -458,12 +463,21 @@ __global__ __launch_bounds__(Kernel::MOST_THREADS) void split_k(
 }
 """
 
-_HIP_LAUNCHER = r"""
-extern "C" const char* launch(u32 kernel, const u32* grid, u32 pairs, void** arguments) {
-  const hipError_t error = hipLaunchKernel(KERNELS[kernel], dim3(grid[0], grid[1], grid[2]),
-                                           dim3((QUANTISERS + pairs) * WAVE), arguments, 0, 0);
+# A tile's rows, a stage's k-tiles, B's cache policy and the reduction. Earlier ones win ties.
+_HIP_KERNELS = [*itertools.product([16], [4, 8], ["ONCE", "CACHED"], ["Unsplit", "Polled"])]
+_HIP_KERNELS += [(32, 4, "CACHED", "Unsplit")]
+_HIP_NAMES = ["(void*)split_k<SplitK<{}, {}, {}, ONCE, {}>>".format(*it) for it in _HIP_KERNELS]
+_HIP_FLAGS = ["-O3", "--offload-arch=gfx950", "-mllvm", "-amdgpu-kernarg-preload-count=14"]
+_HIP_SOURCE = f"""#include <hip/hip_runtime.h>
+{_HIP_KERNEL}
+extern "C" const char* launch(u32 kernel, u32 x, u32 y, u32 z, u32 pairs, u64* values) {{
+  void* const kernels[] = {{{", ".join(_HIP_NAMES)}}};
+  void* arguments[13];
+  for (void*& argument : arguments) argument = values++;
+  const dim3 grid(x, y, z), threads((QUANTISERS + pairs) * WAVE);
+  const hipError_t error = hipLaunchKernel(kernels[kernel], grid, threads, arguments, 0, 0);
   return error == hipSuccess ? nullptr : hipGetErrorString(error);
-}
+}}
 """
 
 
@@ -476,21 +490,18 @@ _BLOCK, _K_TILE, _FRAG_N, _DIES, _PHASES = _sizes("BLOCK", "K_TILE", "FRAG_N", "
 _MOST_PAIRS, _MOST_SPLITS, _SLOT_WORDS = _sizes("MOST_PAIRS", "MOST_SPLITS", "SLOT_WORDS")
 _PAIR_N, _SCALE_TILE_K = 2 * _FRAG_N, 2 * _K_TILE  # what a scale tile covers
 _K_UNIT = 64  # k is a multiple of this, so the last k-tile may be half empty
-_LONGEST = 1 << 23  # n, k and A's pitch, so that offsets within one workgroup's share fit 31 bits
-
-# The innermost axes of each shuffled layout, and what puts all its axes in the order of B.
-_CODE_AXES, _CODE_ORDER = (_FRAG_N, _BLOCK // 2), (0, 2, 1, 3)
-_SCALE_AXES, _SCALE_ORDER = (_K_TILE // _BLOCK, _FRAG_N, 2, 2), (0, 5, 3, 1, 4, 2)
 
 # ---- 2. The Triton kernels ----
 
 BLOCK, FRAG_N, K_UNIT, DIES = map(constexpr, (_BLOCK, _FRAG_N, _K_UNIT, _DIES))
 PAIR_N, SCALE_TILE_K = constexpr(_PAIR_N), constexpr(_SCALE_TILE_K)
-CODE_AXES, CODE_ORDER = constexpr(_CODE_AXES), constexpr(_CODE_ORDER)
-SCALE_AXES, SCALE_ORDER = constexpr(_SCALE_AXES), constexpr(_SCALE_ORDER)
 MAGNITUDE, FRACTION_BITS = map(constexpr, _sizes("MAGNITUDE", "FRACTION_BITS"))
 ROUND_UP, FP4_EXPONENT, NAN_SCALE = map(constexpr, _sizes("ROUND_UP", "FP4_EXPONENT", "NAN_SCALE"))
 BOTH_MAGNITUDES = constexpr(MAGNITUDE.value * 0x10001)
+
+# The innermost axes of each shuffled layout, and what puts all its axes in the order of B.
+CODE_AXES, CODE_ORDER = constexpr((_FRAG_N, _BLOCK // 2)), constexpr((0, 2, 1, 3))
+SCALE_AXES, SCALE_ORDER = constexpr((4, _FRAG_N, 2, 2)), constexpr((0, 5, 3, 1, 4, 2))
 
 
 @triton.jit
@@ -534,17 +545,6 @@ def _quantise(pairs: tensor) -> tuple[tensor, tensor]:
     return codes.reshape(pairs.shape), scales.to(tl.uint8).reshape(ROWS, scales.shape[1])
 
 
-# Four bytes ($4) become their four low codes ($0, $1) and four high codes ($2, $3), as bf16 values
-# times 2^-126. One multiply copies a code to both the sign's place and the exponent's.
-_DECODE_FOUR_BYTES = constexpr(
-    "\n".join(
-        f"prmt.b32 ${out}, $4, 0, {pair}; and.b32 ${out}, ${out}, {0x000F000F << shift};"
-        f"mul.lo.u32 ${out}, ${out}, {0x1040 >> shift}; and.b32 ${out}, ${out}, 0x81C081C0;"
-        for out, (shift, pair) in enumerate([(0, 0x4140), (0, 0x4342), (4, 0x4140), (4, 0x4342)])
-    )
-)
-
-
 @triton.jit
 def _round_to_fp4(bits: tensor, scale_bytes: tensor) -> tensor:
     """The fp32 values with these bits, rounded to their block's FP4 grid, as bf16."""
@@ -557,40 +557,35 @@ def _round_to_fp4(bits: tensor, scale_bytes: tensor) -> tensor:
 
 
 @triton.jit
-def _multiply_sm90(pairs: tensor, codes: tensor, scales: tensor, sums: tensor) -> tensor:
-    """The same on Hopper, through bf16. Weights are a quarter of their value, so none overflows."""
-    a_shape: constexpr = pairs.shape
-    pairs = pairs.reshape(a_shape[0], scales.shape[1], BLOCK // 2)
-    a_scales = _scale_byte(tl.max(tl.maximum(pairs & MAGNITUDE, (pairs >> 16) & MAGNITUDE), 2))
-    a_even = _round_to_fp4(pairs << 16, a_scales[:, :, None]).reshape(a_shape)
-    a_odd = _round_to_fp4(pairs & -0x10000, a_scales[:, :, None]).reshape(a_shape)
-
+def _multiply_in_bf16(pairs: tensor, codes: tensor, scales: tensor, sums: tensor) -> tensor:
+    """For a chip with no FP4 unit. Weights are a quarter of their value, so none overflows."""
+    blocks = pairs.reshape(pairs.shape[0], scales.shape[1], BLOCK // 2)
+    a_scales = _scale_byte(tl.max(tl.maximum(blocks & MAGNITUDE, (blocks >> 16) & MAGNITUDE), 2))
     half = tl.where((scales == 0) | (scales == NAN_SCALE), 1 << FRACTION_BITS - 1, 0)
     bits = (scales.to(tl.int16) << FRACTION_BITS) | half  # which makes 2^-127 and NaN of those two
     factor = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)[:, :, None]
     factor = factor.broadcast_to(scales.shape[0], scales.shape[1], BLOCK // 2).reshape(codes.shape)
-    b_even, b_odd = tl.inline_asm_elementwise(
-        _DECODE_FOUR_BYTES, "=&r,=&r,=&r,=&r,r", [codes], (tl.bfloat16, tl.bfloat16), True, 4
-    )
-    quarter = tl.full((), 2.0**124, tl.bfloat16)
-    sums = tl.dot(a_even, (b_even * quarter * factor).T, sums)
-    return tl.dot(a_odd, (b_odd * quarter * factor).T, sums)
+    for ODD in tl.static_range(2):
+        a = _round_to_fp4(blocks >> 16 * ODD << 16, a_scales[:, :, None]).reshape(pairs.shape)
+        code = codes.to(tl.uint16) >> 4 * ODD & 15
+        tiny = (code * 0x1040 & 0x81C0).to(tl.bfloat16, bitcast=True)  # the value times 2^-126
+        sums = tl.dot(a, (tiny * tl.full((), 2.0**124, tl.bfloat16) * factor).T, sums)
+    return sums
 
 
-@triton.jit
-def _tile(
-    a: tensor, b: tensor, b_scales: tensor, c: tensor, a_pitch: tensor, m: tensor, k0: tensor,
+@triton.jit(do_not_specialize=["m"])
+def _fused_kernel(
+    a: tensor, b: tensor, b_scales: tensor, c: tensor, m: tensor, k: tensor,
     N: constexpr, K: constexpr, ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
     STAGES: constexpr, POLICY: constexpr, GFX950: constexpr,
 ) -> None:  # fmt: skip
-    """Stores this program's sums over STAGES * DEPTH values of k from k0. A is int32 pairs."""
+    """A program computes a tile of C over STAGES * DEPTH of the k values left. A is int32 pairs."""
     row0, column0 = tl.program_id(1) * ROWS, tl.program_id(0) * COLUMNS
     PADDED_K: constexpr = (K + SCALE_TILE_K - 1) // SCALE_TILE_K * SCALE_TILE_K
     FRAG_BYTES: constexpr = FRAG_N // 2  # of B_shuffle, for each value of k; of the scales, one
-    RAGGED: constexpr = K % (STAGES * DEPTH) != 0
-    a += row0.to(tl.int64) * a_pitch + k0 // 2
-    b += column0.to(tl.int64) * (K // 2) + k0 * FRAG_BYTES
-    b_scales += column0.to(tl.int64) * (PADDED_K // BLOCK) + k0
+    a += row0.to(tl.int64) * (K // 2)
+    b += column0.to(tl.int64) * (K // 2)
+    b_scales += column0.to(tl.int64) * (PADDED_K // BLOCK)
 
     # Rows and fragments past the edge repeat the last one, which needs no mask; none is stored.
     rows = tl.minimum(tl.arange(0, ROWS), m - 1 - row0)
@@ -600,22 +595,18 @@ def _tile(
     a_columns = tl.arange(0, DEPTH // 2)[None, :]
     b_columns = tl.arange(0, DEPTH * FRAG_BYTES)[None, :]
     scale_columns = tl.arange(0, DEPTH)[None, :]
-    a_offsets = rows[:, None] * a_pitch + a_columns
+    a_offsets = rows[:, None] * (K // 2) + a_columns
     b_offsets = fragments[:, None] * (K * FRAG_BYTES) + b_columns
     scale_offsets = tl.arange(0, COLUMNS // PAIR_N)[:, None] * PADDED_K + scale_columns
 
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     # A split's single stage must look like a loop, or each load waits for the one before.
-    for stage in range(STAGES if STAGES > 1 else min(1, (K - k0 + DEPTH - 1) // DEPTH)):
-        if RAGGED:
-            left = K - k0 - stage * DEPTH  # a multiple of K_UNIT, which A's mask spells out
-            pairs = tl.load(a + a_offsets, a_columns < left // K_UNIT * (K_UNIT // 2), 0)
-            codes = tl.load(b + b_offsets, b_columns < left * FRAG_BYTES, 0)
-            scales = tl.load(b_scales + scale_offsets, scale_columns < left + (PADDED_K - K), 0)
-        else:
-            pairs = tl.load(a + a_offsets)
-            codes = tl.load(b + b_offsets, cache_modifier=POLICY)
-            scales = tl.load(b_scales + scale_offsets, cache_modifier=POLICY)
+    for stage in range(STAGES if STAGES > 1 else min(1, k)):
+        left = k - stage * DEPTH if K % (STAGES * DEPTH) else DEPTH  # a constant costs no mask
+        pairs = tl.load(a + a_offsets, a_columns < left // K_UNIT * (K_UNIT // 2), 0)
+        codes = tl.load(b + b_offsets, b_columns < left * FRAG_BYTES, 0, cache_modifier=POLICY)
+        inside = scale_columns < left + (PADDED_K - K)
+        scales = tl.load(b_scales + scale_offsets, inside, 0, cache_modifier=POLICY)
         codes = codes.reshape((COLUMNS // FRAG_N, DEPTH // BLOCK) + CODE_AXES)
         codes = codes.permute(CODE_ORDER.value).reshape(COLUMNS, DEPTH // 2)
         scales = scales.reshape((COLUMNS // PAIR_N, DEPTH // SCALE_TILE_K) + SCALE_AXES)
@@ -626,10 +617,8 @@ def _tile(
             a_codes, a_scales = _quantise(pairs)
             sums = tl.dot_scaled(a_codes, a_scales, "e2m1", codes.T, scales, "e2m1", sums)
         else:
-            sums = _multiply_sm90(pairs, codes, scales, sums)
-        a += DEPTH // 2
-        b += DEPTH * FRAG_BYTES
-        b_scales += DEPTH
+            sums = _multiply_in_bf16(pairs, codes, scales, sums)
+        a, b, b_scales = a + DEPTH // 2, b + DEPTH * FRAG_BYTES, b_scales + DEPTH
 
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     inside = (row < m - row0) & (column < N - column0)
@@ -639,39 +628,27 @@ def _tile(
 
 
 @triton.jit(do_not_specialize=["m"])
-def _fused_kernel(
-    a: tensor, b: tensor, b_scales: tensor, c: tensor, a_pitch: tensor, m: tensor,
-    N: constexpr, K: constexpr, ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
-    STAGES: constexpr, POLICY: constexpr, GFX950: constexpr,
-) -> None:  # fmt: skip
-    """A program computes a tile of C over all of k."""
-    _tile(a, b, b_scales, c, a_pitch, m, 0, N, K, ROWS, COLUMNS, DEPTH, STAGES, POLICY, GFX950)
-
-
-@triton.jit(do_not_specialize=["m"])
 def _split_k_kernel(
-    a: tensor, b: tensor, b_scales: tensor, partial: tensor, a_pitch: tensor, m: tensor,
+    a: tensor, b: tensor, b_scales: tensor, partial: tensor, m: tensor, k: tensor,
     N: constexpr, K: constexpr, ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
     STAGES: constexpr, POLICY: constexpr, GFX950: constexpr,
 ) -> None:  # fmt: skip
     """A program computes a tile over one range of k, into partial[split]."""
     c, k0 = partial + tl.program_id(2).to(tl.int64) * m * N, tl.program_id(2) * (STAGES * DEPTH)
-    _tile(a, b, b_scales, c, a_pitch, m, k0, N, K, ROWS, COLUMNS, DEPTH, STAGES, POLICY, GFX950)
+    a, b, b_scales = a + k0 // 2, b + k0 * (FRAG_N // 2), b_scales + k0
+    _fused_kernel(a, b, b_scales, c, m, K - k0, N, K, ROWS, COLUMNS, DEPTH, STAGES, POLICY, GFX950)
 
 
 @triton.jit
-def _merge_kernel(
-    partial: tensor, c: tensor, size: tensor, SPLITS: constexpr, WIDTH: constexpr
-) -> None:
-    """Add the splits in order. Unrolled, so that all the loads are in flight at once."""
-    first = tl.program_id(0).to(tl.int64) * WIDTH
-    offsets = tl.arange(0, WIDTH)
-    inside = offsets < tl.minimum(size - first, WIDTH).to(tl.int32)
-    partial += first
-    sums = tl.load(partial + offsets, inside)
+def _merge_kernel(parts: tensor, c: tensor, size: tensor, SPLITS: constexpr) -> None:
+    """Adds the splits in order. Unrolled, so that all the loads are in flight at once."""
+    first, offsets = tl.program_id(0).to(tl.int64) * 256, tl.arange(0, 256)
+    inside = offsets < tl.minimum(size - first, 256).to(tl.int32)
+    parts += first
+    sums = tl.load(parts + offsets, inside)
     for _ in tl.static_range(1, SPLITS):
-        partial += size
-        sums += tl.load(partial + offsets, inside)
+        parts += size
+        sums += tl.load(parts + offsets, inside)
     tl.store(c + first + offsets, sums.to(tl.bfloat16), inside, cache_modifier=".wt")
 
 
@@ -691,7 +668,7 @@ def _load(operand: tl.tuple, k: tensor, K: constexpr, SPAN: constexpr, POLICY: c
 
 @gluon.jit(do_not_specialize=["m"])
 def _gluon_kernel(
-    a: tensor, b: tensor, b_scales: tensor, c: tensor, a_pitch: tensor, m: tensor,
+    a: tensor, b: tensor, b_scales: tensor, c: tensor, m: tensor, k: tensor,
     N: constexpr, K: constexpr, ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
     STAGES: constexpr, POLICY: constexpr, GFX950: constexpr,
 ) -> None:  # fmt: skip
@@ -713,8 +690,8 @@ def _gluon_kernel(
     # B and its scale words go straight to the lanes that multiply them.
     row0, column0 = gl.program_id(1) * ROWS, gl.program_id(0) * COLUMNS
     row, pair = _indices(ROWS, DEPTH // 2, HALF_BLOCKS)
-    offsets = gl.minimum(row, m - 1 - row0) * a_pitch + pair
-    of_a = a + row0.to(gl.int64) * a_pitch, K_UNIT // 2, offsets, pair // (K_UNIT // 2)
+    offsets = gl.minimum(row, m - 1 - row0) * (K // 2) + pair
+    of_a = a + row0.to(gl.int64) * (K // 2), K_UNIT // 2, offsets, pair // (K_UNIT // 2)
     byte, column = _indices(DEPTH // 2, COLUMNS, B)
     column = gl.minimum(column, N - 1 - column0) if N % COLUMNS else column
     offsets = column // 16 * (8 * K) + byte // 16 * 256 + column % 16 * 16 + byte % 16
@@ -754,124 +731,76 @@ def _gluon_kernel(
 _COMPUTE_UNITS = {"gfx950": 256, "sm90": 132}
 
 
-@dataclass
-class _Chip:
-    """One GPU, with all that is remembered between calls."""
-
+class _Chip(NamedTuple):
     driver: Any
     device: torch.device
     arch: str
     compute_units: int
-    slots: Tensor  # for splits of k: zeros, which every launch leaves as it found them
-    winners: dict[tuple[int, int, int], "_Plan"] = field(default_factory=dict)
-
-
-class _Plan:
-    def launch(self, chip: _Chip, a: Tensor, b: Tensor, scales: Tensor, c: Tensor) -> None:
-        raise NotImplementedError
-
-
-class _HipKernel(NamedTuple):
-    """The template arguments of SplitK."""
-
-    rows: int
-    k_tiles: int
-    b_policy: str = "CACHED"
-    c_policy: str = "ONCE"
-    reduction: str = "Unsplit"
-
-
-_HIP_KERNELS = [  # where costs tie, the earlier one is the default
-    _HipKernel(16, 4, b_policy="ONCE"),
-    _HipKernel(16, 4),
-    _HipKernel(16, 4, c_policy="CACHED"),
-    _HipKernel(16, 8, b_policy="ONCE"),
-    _HipKernel(16, 8),
-    _HipKernel(16, 8, b_policy="ONCE", reduction="Polled"),
-    _HipKernel(16, 8, reduction="Polled"),
-    _HipKernel(16, 4, b_policy="ONCE", reduction="Polled"),
-    _HipKernel(32, 4),
-    _HipKernel(32, 4, c_policy="CACHED"),
-]
-_HIP_FLAGS = ["-O3", "--offload-arch=gfx950", "-mllvm", "-amdgpu-kernarg-preload-count=14"]
-_MOST_GRID_ROWS = 1 << 17  # a grid is at most 65,535 workgroups high
-
-
-def _hip_source() -> str:
-    names = (f"(const void*)split_k<SplitK<{', '.join(map(str, it))}>>" for it in _HIP_KERNELS)
-    table = f"static const void* const KERNELS[] = {{{', '.join(names)}}};"
-    return f"#include <hip/hip_runtime.h>\n{_HIP_KERNEL}{table}{_HIP_LAUNCHER}"
-
-
-@contextmanager
-def _environment(**variables: str) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)
 
 
 @functools.cache
 def _hip_launcher() -> Any:
     """Builds the HIP kernels, or finds them in torch's cache."""
-    recipe = repr((source := _hip_source(), _HIP_FLAGS, torch.__version__, sys.prefix))
+    recipe = repr((_HIP_SOURCE, _HIP_FLAGS, torch.__version__, sys.prefix))
     name = f"mxfp4_mm_{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
     root = os.environ.get("TORCH_EXTENSIONS_DIR") or cpp_extension.get_default_build_root()
     (folder := Path(root, name)).mkdir(parents=True, exist_ok=True)
     programs = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])  # for ninja
-    with open(folder / "builder", "w") as builder:
+    environment = mock.patch.dict(os.environ, PATH=programs, PYTORCH_ROCM_ARCH="gfx950")
+    with open(folder / "builder", "w") as builder, environment:
         # This lock dies with its process. Torch's does not, so one found under ours is stale.
         fcntl.flock(builder, fcntl.LOCK_EX)
         (folder / "lock").unlink(missing_ok=True)
-        with _environment(PATH=programs, PYTORCH_ROCM_ARCH="gfx950"):  # and not every AMD chip
-            path = cpp_extension.load_inline(
-                name=name, cpp_sources="", cuda_sources=source, extra_cuda_cflags=_HIP_FLAGS,
-                build_directory=str(folder), no_implicit_headers=True, is_python_module=False,
-            )  # fmt: skip
+        path = cpp_extension.load_inline(
+            name=name, cpp_sources="", cuda_sources=_HIP_SOURCE, extra_cuda_cflags=_HIP_FLAGS,
+            build_directory=str(folder), no_implicit_headers=True, is_python_module=False,
+        )  # fmt: skip
     launch = ctypes.CDLL(path).launch
     launch.restype = ctypes.c_char_p
     return launch
 
 
+@functools.cache
+def _slots(chip: _Chip, count: int) -> Tensor:
+    """Zeros, which every launch leaves as it found them. They are never freed, so never reused."""
+    slots = torch.zeros(count * _SLOT_WORDS, dtype=torch.int32, device=chip.device)
+    torch.cuda.synchronize()  # on another queue, the fill could wipe sums that a poll waits for
+    return slots
+
+
 @dataclass(frozen=True)
-class _HipSplitK(_Plan):
-    kernel: _HipKernel
+class _HipSplitK:
+    rows: int
+    k_tiles: int
+    b_policy: str
     pairs: int
     splits: int = 1
 
     def tiles(self, m: int, n: int) -> tuple[int, int]:
         """Across and down. Idle workgroups pad a row, so that those which share B share a die."""
-        down = cdiv(m, self.kernel.rows)
-        unit = _DIES if down > 1 else 1
-        return cdiv(n, self.pairs * _PAIR_N * unit) * unit, down
+        unit = _DIES if m > self.rows else 1
+        return cdiv(n, self.pairs * _PAIR_N * unit) * unit, cdiv(m, self.rows)
 
     def launch(self, chip: _Chip, a: Tensor, b: Tensor, scales: Tensor, c: Tensor) -> None:
         (m, n), k = c.shape, a.shape[1]
         split_k = cdiv(k, _SCALE_TILE_K * self.splits) * _SCALE_TILE_K
-        splits, words = cdiv(k, split_k), cdiv(m, self.kernel.rows) * cdiv(n, _PAIR_N) * _SLOT_WORDS
-        if self.kernel.reduction == "Polled" and len(chip.slots) < words:
-            chip.slots = chip.slots.new_zeros(words)
-        sizes = a.stride(0) * a.itemsize, m, n, k, self.pairs, split_k // _K_TILE, splits
-        pointers = map(Tensor.data_ptr, (a, b, scales, chip.slots))
-        values = (ctypes.c_uint64 * 13)(*pointers, *sizes, 0, c.data_ptr())
-        arguments = (ctypes.c_void_p * 13)(*(ctypes.addressof(values) + 8 * i for i in range(13)))
-        grid = (ctypes.c_uint32 * 3)(*self.tiles(m, n), splits)
-        if error := _hip_launcher()(_HIP_KERNELS.index(self.kernel), grid, self.pairs, arguments):
+        splits, count = cdiv(k, split_k), cdiv(m, self.rows) * cdiv(n, _PAIR_N)
+        slots = _slots(chip, _bucket(count)).data_ptr() if splits > 1 else 0
+        sizes = k * a.itemsize, m, n, k, self.pairs, split_k // _K_TILE, splits
+        values = a.data_ptr(), b.data_ptr(), scales.data_ptr(), slots, *sizes, 0, c.data_ptr()
+        kernel = self.rows, self.k_tiles, self.b_policy, "Polled" if splits > 1 else "Unsplit"
+        launch = _HIP_KERNELS.index(kernel), *self.tiles(m, n), splits, self.pairs
+        if error := _hip_launcher()(*launch, (ctypes.c_uint64 * len(values))(*values)):
             raise RuntimeError(f"{self} failed to launch: {error.decode()}")
 
     def __str__(self) -> str:
-        rows, k_tiles, b_policy, c_policy, reduction = self.kernel
-        text = f"C++ split-K {rows}x{self.pairs * _PAIR_N}x{k_tiles * _K_TILE}"
-        text += ", B read once" * (b_policy == "ONCE") + ", C cached" * (c_policy == "CACHED")
-        return text + f", {self.splits} splits" * (reduction == "Polled")
+        text = f"C++ split-K {self.rows}x{self.pairs * _PAIR_N}x{self.k_tiles * _K_TILE}"
+        text += ", B read once" * (self.b_policy == "ONCE")
+        return text + f", {self.splits} splits" * (self.splits > 1)
 
 
 @dataclass(frozen=True)
-class _TritonPlan(_Plan):
+class _TritonPlan:
     rows: int
     columns: int
     depth: int
@@ -885,20 +814,20 @@ class _TritonPlan(_Plan):
         return replace(self, splits=max(min(cdiv(k, self.depth), units // tiles), 1))
 
     def launch(self, chip: _Chip, a: Tensor, b: Tensor, scales: Tensor, c: Tensor) -> None:
-        (m, k), n, pairs, gfx950 = a.shape, len(b), a.view(torch.int32), chip.arch == "gfx950"
+        (m, k), n, gfx950 = a.shape, len(b), chip.arch == "gfx950"
         stages = cdiv(k, self.depth * self.splits)
         splits = cdiv(k, self.depth * stages)
         sums = c if splits == 1 else c.new_empty((splits, m, n), dtype=torch.float32)
         kernel = _gluon_kernel if self.gluon else _fused_kernel if splits == 1 else _split_k_kernel
         b_policy = "" if gfx950 and m > self.rows else ".cg"  # cached, if other programs want it
         kernel[cdiv(n, self.columns), cdiv(m, self.rows), splits](
-            pairs, b.view(torch.uint8), scales.view(torch.uint8), sums, pairs.stride(0), m,
+            a.flatten().view(torch.int32), b, scales, sums, m, k,
             n, k, self.rows, self.columns, self.depth, stages, b_policy, gfx950,
             num_warps=self.warps, num_stages=2, enable_fp_fusion=False,
             **{"matrix_instr_nonkdim": _FRAG_N, "waves_per_eu": 2} if gfx950 else {},
         )  # fmt: skip
         if splits > 1:
-            _merge_kernel[(cdiv(m * n, 256),)](sums, c, m * n, splits, 256, num_warps=1)
+            _merge_kernel[(cdiv(m * n, 256),)](sums, c, m * n, splits, num_warps=1)
 
     def __str__(self) -> str:
         text = f"{self.rows}x{self.columns}x{self.depth}, {self.warps} warps"
@@ -907,7 +836,7 @@ class _TritonPlan(_Plan):
 
 
 @dataclass(frozen=True)
-class _Library(_Plan):
+class _Library:
     """On Hopper, the CUDA kernels of the package that this entry belongs to."""
 
     gemm: Any
@@ -919,62 +848,50 @@ class _Library(_Plan):
         return "mxfp4_mm.gemm"
 
 
+_Plan = _HipSplitK | _TritonPlan | _Library
 _PLAIN = _TritonPlan(16, 128, 256)  # suits any shape on either chip
 _SHORT_K = 1024  # below this, a launch is over in one trip to memory
 
 
 def _hip_cost(plan: _HipSplitK, m: int, n: int, k: int, units: int) -> float:
     """Rough microseconds, fitted to the project's timing model. They only rank the plans."""
-    rows, k_tiles, _, _, reduction = plan.kernel
-    stages = cdiv(k, plan.splits * k_tiles * _K_TILE)
-    from_memory = cdiv(stages, min(_PHASES, cdiv(m, rows)))  # the others find B in L2
-    across, down = plan.tiles(m, n)
-    rounds = cdiv(across * down * plan.splits, units)
-    work = rounds * stages * k_tiles * (0.004 * rows + 0.003 * plan.pairs)
-    return work + 0.28 * from_memory + 0.08 * stages + 1.4 * (reduction == "Polled")
+    stages = cdiv(k, plan.splits * plan.k_tiles * _K_TILE)
+    from_memory = cdiv(stages, min(_PHASES, cdiv(m, plan.rows)))  # the others find B in L2
+    rounds = cdiv(math.prod(plan.tiles(m, n)) * plan.splits, units)
+    work = rounds * stages * plan.k_tiles * (0.004 * plan.rows + 0.003 * plan.pairs)
+    return work + 0.28 * from_memory + 0.08 * stages + 1.4 * (plan.splits > 1)
 
 
-def _hip_plans(m: int, n: int, k: int, units: int) -> list[_Plan]:
+def _hip_plans(m: int, n: int, k: int, units: int) -> list[_HipSplitK]:
     """Each kernel at its best sizes, the likely fastest first, less those that cannot win."""
     cost, ranked = functools.partial(_hip_cost, m=m, n=n, k=k, units=units), []
-    for kernel in _HIP_KERNELS:
-        if kernel.b_policy == "ONCE" and m > kernel.rows:
-            continue  # other workgroups would have to fetch B again
-        pairs = range(1, 1 + (_MOST_PAIRS if kernel.k_tiles == 4 else 2))  # more fill the queue
-        splits = [1] if kernel.reduction == "Unsplit" else range(2, 1 + _MOST_SPLITS)
-        plans = itertools.starmap(_HipSplitK, itertools.product([kernel], pairs, splits))
-        ranked.append(min(plans, key=cost))
-    ranked.sort(key=cost)
+    for rows, k_tiles, b_policy, reduction in _HIP_KERNELS:
+        if b_policy == "CACHED" or m <= rows:  # or else other workgroups would fetch B again
+            pairs = range(1, 1 + (_MOST_PAIRS if k_tiles == 4 else 2))  # more fill the queue
+            splits = [1] if reduction == "Unsplit" else range(2, 1 + _MOST_SPLITS)
+            plans = (_HipSplitK(rows, k_tiles, b_policy, p, s) for p in pairs for s in splits)
+            ranked.append(min(plans, key=cost))
+    # The next wider tile leaves CUs idle but takes fewer bytes from L2, and only a chip can choose.
+    wider = [replace(it, pairs=_MOST_PAIRS) for it in ranked if it.pairs == _MOST_PAIRS - 1]
+    ranked = sorted(ranked + wider, key=cost)
     return [plan for plan in ranked[:5] if cost(plan) < 1.25 * cost(ranked[0])]
 
 
-def _gfx950_plans(m: int, n: int, k: int, units: int) -> list[_Plan]:
-    """Triton's tiles outside Gluon did well on the chip in other entries: they are insurance."""
+def _triton_plans(m: int, n: int, k: int, units: int) -> list[_TritonPlan]:
+    """For gfx950. Those outside Gluon did well on the chip in other entries: they are insurance."""
     plan, in_gluon = _TritonPlan, functools.partial(_TritonPlan, depth=512, gluon=True)
     if m <= 32 and k < _SHORT_K:
-        tiles = [in_gluon(16, 32, warps=2), plan(8, 128, 256), plan(16, 32, 256)]
-    elif m <= 16:
-        tiles = [it.filling(m, n, k, units) for it in (in_gluon(16, 128), plan(16, 128, 512))]
-    elif m <= 256:
-        tiles = [in_gluon(16, 128), in_gluon(32, 128, warps=8), _PLAIN, plan(16, 256, 512, 8)]
-    else:
-        tiles = [in_gluon(32, 128), plan(64, 128, 256)]
-    return [*_hip_plans(m, n, k, units), *tiles]
+        return [in_gluon(16, 32, warps=2), plan(8, 128, 256), plan(16, 32, 256)]
+    if m <= 16:
+        return [it.filling(m, n, k, units) for it in (in_gluon(16, 128), plan(16, 128, 512))]
+    if m <= 256:
+        return [in_gluon(16, 128), in_gluon(32, 128, warps=8), _PLAIN, plan(16, 256, 512, 8)]
+    return [in_gluon(32, 128), plan(64, 128, 256)]
 
 
-def _sm90_plans(m: int, n: int, k: int, units: int) -> list[_Plan]:
-    split_k = _PLAIN.filling(m, n, k, units) if m <= 16 and k >= _SHORT_K else _PLAIN
-    plans: list[_Plan] = [*dict.fromkeys([split_k, _PLAIN])]
-    try:
-        from mxfp4_mm import gemm
-    except ImportError:
-        return plans
-    return [_Library(gemm), *plans]
-
-
-def _row_bucket(m: int) -> int:
-    """Shapes share their plans, and their winner, up to the next power of two."""
-    return 1 << max(m - 1, 0).bit_length()
+def _bucket(size: int) -> int:
+    """The next power of two. Shapes whose m has the same one share their plans and their winner."""
+    return 1 << max(size - 1, 0).bit_length()
 
 
 def candidates(
@@ -984,29 +901,31 @@ def candidates(
     if arch not in _COMPUTE_UNITS:
         raise ValueError(f"arch is {arch!r}, but must be 'gfx950' or 'sm90'")
     _check_sizes(m, n, k)
-    plans = _gfx950_plans if arch == "gfx950" else _sm90_plans
-    return tuple(plans(_row_bucket(m), n, k, compute_units or _COMPUTE_UNITS[arch]))
+    shape = _bucket(m), n, k, compute_units or _COMPUTE_UNITS[arch]
+    if arch == "gfx950":
+        return *_hip_plans(*shape), *_triton_plans(*shape)
+    in_triton = _PLAIN.filling(*shape) if m <= 16 and k >= _SHORT_K else _PLAIN
+    try:
+        from mxfp4_mm import gemm
+    except ImportError:
+        return (in_triton,)
+    return _Library(gemm), in_triton
 
 
-def _is_dense(x: Tensor) -> bool:
-    return x.is_contiguous() and x.data_ptr() % 16 == 0  # a load takes 16 bytes
+def _dense(x: Tensor) -> Tensor:
+    is_dense = x.is_contiguous() and x.data_ptr() % 16 == 0  # a load takes 16 bytes
+    return x if is_dense else x.clone(memory_format=torch.contiguous_format)
 
 
 def _launch(
     chip: _Chip, plan: _Plan, a: Tensor, b: Tensor, scales: Tensor, out: Tensor | None = None
 ) -> Tensor:
     """Runs a plan on tensors of any strides."""
-    m, (pitch, stride), dense = len(a), a.stride(), torch.contiguous_format
-    if stride != 1 or pitch % 8 or pitch >= _LONGEST or a.data_ptr() % 16:
-        a = a.clone(memory_format=dense)
-    b, scales = (
-        x if _is_dense(x) else x.view(torch.uint8).clone(memory_format=dense) for x in (b, scales)
-    )
-    c = out if out is not None and _is_dense(out) else a.new_empty((m, len(b)))
+    a, b, scales = map(_dense, (a, b.view(torch.uint8), scales.view(torch.uint8)))
+    c = a.new_empty((len(a), len(b))) if out is None else _dense(out)
     with torch.accelerator.device_index(chip.device.index), torch.no_grad():
-        for row in range(0, m, _MOST_GRID_ROWS):
-            rows = slice(row, row + _MOST_GRID_ROWS)
-            plan.launch(chip, a[rows], b, scales, c[rows])
+        for row in range(0, len(a), rows := 1 << 17):  # a grid is at most 65,535 workgroups high
+            plan.launch(chip, a[row : row + rows], b, scales, c[row : row + rows])
     return c if out is None or c is out else out.copy_(c)
 
 
@@ -1014,7 +933,16 @@ def _launch(
 
 _PROOF_SECONDS = 0.05  # some hundreds of calls
 _FILL_VALUES = 1 << 27  # as fp32, twice the largest cache
-_tuning = threading.RLock()  # a build changes the environment, and a timer needs quiet
+_tuning = threading.Lock()  # a build changes the environment, and a timer needs quiet
+_winners: dict[tuple[_Chip, int, int, int], _Plan] = {}
+
+
+def _factors(scale_bytes: Tensor) -> Tensor:
+    return (scale_bytes.int() << 23).view(torch.float32)  # a GPU's pow may not be exact
+
+
+def _unshuffled(x: Tensor, rows: int, axes: constexpr, order: constexpr) -> Tensor:
+    return x.view(len(x) // rows, -1, *axes.value).permute(order.value)
 
 
 def _trial_inputs(
@@ -1024,25 +952,15 @@ def _trial_inputs(
 
     Each row of B and each block of k moves its scales by up to `spread`. A undoes the blocks' part.
     """
-    generator = torch.Generator(device).manual_seed(0)
-    common: dict[str, Any] = {"device": device, "generator": generator}
+    common: dict[str, Any] = {"device": device, "generator": torch.Generator(device).manual_seed(0)}
     rows, blocks = _scale_shape(n, k)
     by_row = torch.randint(-spread, spread + 1, (rows, 1), **common)
     by_block = torch.randint(-spread, spread + 1, (blocks,), **common)
     a = torch.randn((m, k), **common) * _factors(127 - by_block).repeat_interleave(_BLOCK)[:k]
-    codes = torch.randint(0, 256, (n, k // 2), dtype=torch.uint8, **common)
-    scales = torch.empty((rows, blocks), dtype=torch.uint8, device=device)
-    plain = _unshuffled(scales, _PAIR_N, _SCALE_AXES, _SCALE_ORDER)
-    plain[:] = (torch.randint(126, 129, scales.shape, **common) + by_row + by_block).view_as(plain)
-    return a.bfloat16(), codes, scales
-
-
-def _factors(scale_bytes: Tensor) -> Tensor:
-    return (scale_bytes.int() << 23).view(torch.float32)  # a GPU's pow may not be exact
-
-
-def _unshuffled(x: Tensor, rows: int, axes: Sequence[int], order: Sequence[int]) -> Tensor:
-    return x.view(len(x) // rows, -1, *axes).permute(*order)
+    scales = torch.randint(126, 129, (rows, blocks), dtype=torch.uint8, **common)
+    plain = _unshuffled(scales, _PAIR_N, SCALE_AXES, SCALE_ORDER)
+    plain[:] = plain + (by_row + by_block).view_as(plain)
+    return a.bfloat16(), torch.randint(256, (n, k // 2), dtype=torch.uint8, **common), scales
 
 
 def _plain_product(a: Tensor, b: Tensor, scales: Tensor) -> Tensor:
@@ -1057,8 +975,8 @@ def _plain_product(a: Tensor, b: Tensor, scales: Tensor) -> Tensor:
 
     values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=a.device)
     pairs = torch.cartesian_prod(*[torch.cat([values, -values])] * 2).flip(1)  # by byte
-    weights = pairs[_unshuffled(b, _FRAG_N, _CODE_AXES, _CODE_ORDER).int()].reshape(n, -1, _BLOCK)
-    exponents = _unshuffled(scales, _PAIR_N, _SCALE_AXES, _SCALE_ORDER).reshape(scales.shape)
+    weights = pairs[_unshuffled(b, _FRAG_N, CODE_AXES, CODE_ORDER).int()].reshape(n, -1, _BLOCK)
+    exponents = _unshuffled(scales, _PAIR_N, SCALE_AXES, SCALE_ORDER).reshape(scales.shape)
     weights *= _factors(exponents[:n, : k // _BLOCK, None])
     return (activations.flatten(1).double() @ weights.flatten(1).double().T).bfloat16()
 
@@ -1095,24 +1013,17 @@ def _tune(chip: _Chip, plans: Iterable[_Plan], m: int, n: int, k: int) -> _Plan:
     for plan in plans:
         with _dropping_on_error(plan):
             times[plan] = benchmark(functools.partial(_launch, chip, plan, *inputs), **options)[0]
-    inputs = _trial_inputs(m, n, k, chip.device, spread=62)
-    expected = _plain_product(*inputs)
+    a, b, scales = _trial_inputs(m, n, k, chip.device, spread=62)
+    expected = _plain_product(a, b, scales)
     for plan in sorted(times, key=times.__getitem__):
         with _dropping_on_error(plan):
-            _prove(chip, plan, expected, *inputs)
+            until, calls = time.monotonic() + _PROOF_SECONDS, 0
+            while (calls := calls + 1) <= 2 or time.monotonic() < until:
+                a, expected = -a, -expected  # or else sums left by an earlier call would be right
+                if not _launch(chip, plan, a, b, scales, expected * torch.nan).equal(expected):
+                    raise RuntimeError("its result differs from plain torch's")
             return plan
     raise RuntimeError(f"no plan gives the right result for {m} x {n} x {k}")
-
-
-def _prove(chip: _Chip, plan: _Plan, expected: Tensor, a: Tensor, *weights: Tensor) -> None:
-    """A changes sign from call to call, or else sums left by an earlier call would be right."""
-    until = time.monotonic() + _PROOF_SECONDS
-    for call, sign in enumerate(itertools.cycle((1, -1))):
-        if call >= 2 and time.monotonic() > until:
-            return
-        c = _launch(chip, plan, a * sign, weights[0], weights[1], expected * torch.nan)
-        if not torch.equal(c, expected * sign):
-            raise RuntimeError("its result differs from plain torch's")
 
 
 @functools.cache
@@ -1125,28 +1036,9 @@ def _hip_builds(driver: Any) -> bool:
         return False
 
 
-def _winner(chip: _Chip, m: int, n: int, k: int) -> _Plan:
-    if (key := (_row_bucket(m), n, k)) not in chip.winners:
-        with _tuning, torch.accelerator.device_index(chip.device.index):
-            plans = candidates(chip.arch, m, n, k, compute_units=chip.compute_units)
-            usable = [p for p in plans if not isinstance(p, _HipSplitK) or _hip_builds(chip.driver)]
-            chip.winners[key] = chip.winners.get(key) or _tune(chip, usable, m or 1, n, k)
-    return chip.winners[key]
-
-
 # ---- 5. Argument checks and entry points ----
 
 _SUPPORTED = "AMD gfx950 (MI350X, MI355X) and NVIDIA sm90 (H100, H200)"
-_CODE_TYPES = (torch.float4_e2m1fn_x2, torch.uint8)
-_SCALE_TYPES = (torch.float8_e8m0fnu, torch.uint8)
-
-
-def _chip(device: torch.device) -> _Chip:
-    try:
-        driver = triton.runtime.driver.active
-    except RuntimeError as error:
-        raise RuntimeError(f"no GPU was found; the kernels run on {_SUPPORTED}") from error
-    return _chip_of(driver, device)
 
 
 @functools.cache
@@ -1159,8 +1051,15 @@ def _chip_of(driver: Any, device: torch.device) -> _Chip:
     arch = f"sm{target.arch}" if target.backend == "cuda" else target.arch
     if arch not in _COMPUTE_UNITS:
         raise RuntimeError(f"this GPU is {arch}; the kernels run on {_SUPPORTED}")
-    slots = torch.zeros(0, dtype=torch.int32, device=device)
-    return _Chip(driver, device, arch, properties["multiprocessor_count"], slots)
+    return _Chip(driver, device, arch, properties["multiprocessor_count"])
+
+
+def _chip(device: torch.device) -> _Chip:
+    try:
+        driver = triton.runtime.driver.active
+    except RuntimeError as error:
+        raise RuntimeError(f"no GPU was found; the kernels run on {_SUPPORTED}") from error
+    return _chip_of(driver, device)
 
 
 def _scale_shape(n: int, k: int) -> tuple[int, int]:
@@ -1168,41 +1067,35 @@ def _scale_shape(n: int, k: int) -> tuple[int, int]:
 
 
 def _check_sizes(m: int, n: int, k: int) -> None:
+    """Within these limits, the offsets in one workgroup's share fit 31 bits."""
     if not 0 <= m < 2**31:
         raise ValueError(f"A has m = {m}, but m must be at least 0 and below 2^31")
     for owner, name, size, unit in (("A", "k", k, _K_UNIT), ("B_shuffle", "n", n, _FRAG_N)):
-        if size % unit or not 0 < size < _LONGEST:
+        if size % unit or not 0 < size < 2**23:
             rule = f"a multiple of {unit}, above 0 and below 2^23"
             raise ValueError(f"{owner} has {name} = {size}, but {name} must be {rule}")
 
 
-def _check_tensor(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...], a: Tensor) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} is a {type(x).__name__}, but must be a tensor")
-    if x.dtype not in dtypes:
-        raise TypeError(f"{name} is {x.dtype}, but must be {' or '.join(map(str, dtypes))}")
-    if x.dim() != 2:
-        raise ValueError(f"{name} has shape {list(x.shape)}, but must have 2 dimensions")
-    if x.device != a.device:
-        raise ValueError(f"{name} is on {x.device}, but must be on {a.device}, as A is")
-
-
-def _check_shape(name: str, x: Tensor, shape: tuple[int, int], n: int, k: int) -> None:
-    if x.shape != shape:
-        raise ValueError(
-            f"{name} has shape {list(x.shape)}, but must have {list(shape)}"
-            f" for n = {n} and A's k = {k}"
-        )
-
-
-def _check_inputs(a: Tensor, b: Tensor, scales: Tensor) -> tuple[int, int, int]:
-    _check_tensor("A", a, (torch.bfloat16,), a)
-    _check_tensor("B_shuffle", b, _CODE_TYPES, a)
-    _check_tensor("B_scale_sh", scales, _SCALE_TYPES, a)
-    (m, k), n = a.shape, b.shape[0]
+def _check(a: Tensor, b: Tensor, scales: Tensor, out: Tensor | None = None) -> tuple[int, int, int]:
+    named = {"A": a, "B_shuffle": b, "B_scale_sh": scales} | ({} if out is None else {"out": out})
+    packed = (torch.float4_e2m1fn_x2, torch.uint8), (torch.float8_e8m0fnu, torch.uint8)
+    types = (torch.bfloat16,), *packed, (torch.bfloat16,)
+    for (name, x), dtypes in zip(named.items(), types, strict=False):
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} is a {type(x).__name__}, but must be a tensor")
+        if x.dtype not in dtypes:
+            raise TypeError(f"{name} is {x.dtype}, but must be {' or '.join(map(str, dtypes))}")
+        if x.dim() != 2:
+            raise ValueError(f"{name} has shape {list(x.shape)}, but must have 2 dimensions")
+        if x.device != a.device:
+            raise ValueError(f"{name} is on {x.device}, but must be on {a.device}, as A is")
+    (m, k), n = a.shape, len(b)
     _check_sizes(m, n, k)
-    _check_shape("B_shuffle", b, (n, k // 2), n, k)
-    _check_shape("B_scale_sh", scales, _scale_shape(n, k), n, k)
+    shapes = (m, k), (n, k // 2), _scale_shape(n, k), (m, n)
+    for (name, x), shape in zip(named.items(), shapes, strict=False):
+        if x.shape != shape:
+            wanted = f"{list(shape)} for n = {n} and A's k = {k}"
+            raise ValueError(f"{name} has shape {list(x.shape)}, but must have {wanted}")
     return m, n, k
 
 
@@ -1212,10 +1105,7 @@ def run(
     """C by one plan from `candidates`. `out`, if given, must not overlap an input."""
     if not isinstance(plan, _Plan):
         raise TypeError(f"plan is a {type(plan).__name__}, but must be one of candidates(...)")
-    m, n, k = _check_inputs(a, b_shuffle, b_scale_sh)
-    if out is not None:
-        _check_tensor("out", out, (torch.bfloat16,), a)
-        _check_shape("out", out, (m, n), n, k)
+    _check(a, b_shuffle, b_scale_sh, out)
     chip = _chip(a.device)
     if chip.arch != "gfx950" and (isinstance(plan, _HipSplitK) or getattr(plan, "gluon", False)):
         raise ValueError(f"plan ({plan}) is for another chip than {chip.arch}")
@@ -1224,8 +1114,13 @@ def run(
 
 def best_plan(a: Tensor, b_shuffle: Tensor, b_scale_sh: Tensor) -> _Plan:
     """The plan that `custom_kernel` uses for these inputs. A shape's first call times them all."""
-    m, n, k = _check_inputs(a, b_shuffle, b_scale_sh)
-    return _winner(_chip(a.device), m, n, k)
+    (m, n, k), chip = _check(a, b_shuffle, b_scale_sh), _chip(a.device)
+    if (key := (chip, _bucket(m), n, k)) not in _winners:
+        with _tuning, torch.accelerator.device_index(a.device.index):
+            plans = candidates(chip.arch, m, n, k, compute_units=chip.compute_units)
+            usable = [p for p in plans if not isinstance(p, _HipSplitK) or _hip_builds(chip.driver)]
+            _winners[key] = _winners.get(key) or _tune(chip, usable, m or 1, n, k)
+    return _winners[key]
 
 
 def custom_kernel(data: tuple[Tensor, Tensor, Tensor, Tensor, Tensor]) -> Tensor:

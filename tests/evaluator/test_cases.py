@@ -138,7 +138,11 @@ def test_the_ragged_cases_reach_every_kernel_of_ours():
     for case in ragged_tests():
         assert all((case.m % 16, case.n % 32, case.k % 128))
         plans |= set(submission.candidates("gfx950", case.m, case.n, case.k))
-    assert {plan.kernel for plan in plans if is_cpp(plan)} == set(submission._HIP_KERNELS)
+    kernels = {
+        (it.rows, it.k_tiles, it.b_policy, "Polled" if it.splits > 1 else "Unsplit")
+        for it in filter(is_cpp, plans)
+    }
+    assert kernels == set(submission._HIP_KERNELS)
 
     def triton_tiles(plans):
         return {(it.gluon, it.rows, it.columns, it.depth) for it in plans if not is_cpp(it)}

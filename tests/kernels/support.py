@@ -24,8 +24,9 @@ def is_cpp(plan):
     return not isinstance(plan, submission._TritonPlan)
 
 
-def hip_plan(kernel, pairs=3):
-    return submission._HipSplitK(kernel, pairs, splits=1 if kernel.reduction == "Unsplit" else 3)
+def hip_plan(kernel):
+    *sizes, reduction = kernel
+    return submission._HipSplitK(*sizes, pairs=3, splits=1 if reduction == "Unsplit" else 3)
 
 
 def cpp_plans():

@@ -68,6 +68,6 @@ def test_an_unsupported_gpu_is_told_the_supported_ones(monkeypatch, target, name
 
 
 def test_a_launch_error_is_raised():
-    too_wide = submission._HipSplitK(submission._HipKernel(16, 4), pairs=32)
+    too_wide = submission._HipSplitK(16, 4, "CACHED", pairs=32)
     with emulate(), pytest.raises(RuntimeError, match=r"split-K 16x1024x512 failed to launch: \w+"):
         submission.run(too_wide, *ones(4, 64, 512, "cpu"))

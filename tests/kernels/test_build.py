@@ -90,7 +90,7 @@ def test_a_failed_build_leaves_the_triton_plans(monkeypatch, chosen):
 def test_hipify_leaves_the_hip_source_as_it_is(tmp_path):
     """On ROCm, load_inline always rewrites its source with hipify; the offline build does not."""
     source = tmp_path / "cuda.cu"
-    source.write_text(submission._hip_source())
+    source.write_text(submission._HIP_SOURCE)
     results = hipify_python.hipify(
         str(tmp_path), output_directory=str(tmp_path), extra_files=[str(source)],
         is_pytorch_extension=True, hipify_extra_files_only=True,

@@ -38,6 +38,10 @@ def test_tiles_that_did_well_on_the_chip_are_offered(shape, plan):
     assert plan in names(*shape)
 
 
+def test_a_wider_tile_that_leaves_compute_units_idle_is_offered_too():
+    assert {"C++ split-K 32x96x512", "C++ split-K 32x128x512"} <= {*names(256, 3072, 1536)}
+
+
 def test_splits_fill_the_compute_units_without_exceeding_them():
     plans = candidates("gfx950", 16, 2112, 7168, compute_units=128)
     assert _TritonPlan(16, 128, 512, splits=7) in plans  # 17 tiles each

@@ -11,6 +11,7 @@ import submission
 from tests.kernels.support import (
     arch,
     assert_gives,
+    chip,
     every_kernel,
     filled,
     identity,
@@ -79,6 +80,7 @@ VIEWS = {
     "transposed": lambda a: a.T.contiguous().T,
     "overlapping rows": lambda a: a.as_strided(a.shape, (32, 1)),
     "odd pitch": lambda a: torch.cat([a, a[:, :1]], 1)[:, :-1],
+    "one row of an odd pitch": lambda a: torch.cat([a, a[:, :1]], 1)[:1, :-1],
     "NaN between rows": lambda a: torch.cat([a, a[:, :8] * math.nan], 1)[:, :-8],
     "odd offset": lambda a: moved(a, 1),
     "aligned offset": lambda a: moved(a, 8),
@@ -125,6 +127,10 @@ def test_every_scale_byte_of_b_counts(device):
     a = torch.cat([picks * 2.0**-3, picks * 2.0**10])
     expected = a.double() @ mxfp4_mm.dequantize(codes, scales, dtype=torch.float64).T
     assert_gives(expected, every_kernel(), a, *weights)
+    c = torch.empty_like(expected, dtype=torch.bfloat16)
+    bytes_of = (x.view(torch.uint8) for x in weights)
+    submission._PLAIN.launch(chip()._replace(arch="sm90"), a, *bytes_of, c)  # with no FP4 unit
+    torch.testing.assert_close(c, expected.bfloat16(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("bits", [0x7FC0, 0xFFFF, 0x7F81, 0x7F80, 0xFF80, 0x7F60, 0xFF7F])

@@ -62,7 +62,7 @@ def test_the_triton_split_has_all_its_loads_in_flight_at_once():
 
 @pytest.mark.parametrize(
     ("shape", "budget"),
-    [(BENCHMARKS[1], 8.1), (BENCHMARKS[4], 8.15), (BENCHMARKS[5], 7.9)],
+    [(BENCHMARKS[1], 8.1), (BENCHMARKS[4], 8.1), (BENCHMARKS[5], 7.8)],
     ids=str,
 )
 def test_the_default_plan_keeps_its_estimated_time(shape, budget):

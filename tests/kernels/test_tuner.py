@@ -13,7 +13,7 @@ from tests.kernels.support import chip, ones
 
 SHAPE = 4, 64, 512
 PLANS = submission.candidates("gfx950", *SHAPE)
-RIGHT = submission._HipSplitK(submission._HipKernel(16, 4), pairs=1)
+RIGHT = submission._HipSplitK(16, 4, "CACHED", pairs=1)
 SLOW = submission._TritonPlan(16, 32, 256)
 
 

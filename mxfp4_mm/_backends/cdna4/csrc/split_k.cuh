@@ -108,7 +108,8 @@ struct SplitK {
   DEVICE u32 after(u32 stage) const { return stage + 1 < stages ? stage + 1 : 0; }
 
   DEVICE void run() const {
-    if (wave < QUANTISERS) return prologue();
+    // As the likely way, their code comes first, so A is asked for before B fills the queue.
+    if (__builtin_expect(wave < QUANTISERS, true)) return prologue();
     const u32 pair = group_x() * d.pairs + wave - QUANTISERS, column = 2 * pair * FRAG_N;
     if (column >= p.n) return;  // a barrier does not wait for a wave that has ended
     const Reduction reduction{d, u64(group_y()) * ceil_div(p.n, 2 * FRAG_N) + pair, lane};
@@ -178,8 +179,10 @@ struct SplitK {
       Activations a[K_TILES][FRAGS_M];
       UNROLLED (u32 t = 0; t < K_TILES; ++t)
         UNROLLED (u32 i = 0; i < FRAGS_M; ++i) a[t][i] = memory.quantised[left % 2][t][i].get(lane);
+      keep_order();  // one wait for LDS, and not one for each k-tile
       UNROLLED (u32 t = 0; t < K_TILES; ++t) {
-        const bool padding = (stage * K_TILES + t) * K_TILE + lane_block(lane) * BLOCK >= length;
+        const int rest = length - (stage * K_TILES + t) * K_TILE;
+        const bool padding = int(lane_block(lane) * BLOCK) >= rest;
         UNROLLED (u32 half = 0; half < 2; ++half) {
           auto scales = words[t / 2];
           for (u32& scale : scales.item)
