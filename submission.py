@@ -47,7 +47,6 @@ import threading
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -995,35 +994,30 @@ class _ColdStart:
         return iter(())
 
 
-@contextmanager
-def _dropping_on_error(plan: _Plan) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise  # no fault of the plan's, so it must not decide the choice for good
-    except Exception as error:
-        warnings.warn(f"dropped the plan {plan}: {error}", stacklevel=2)
-
-
 def _tune(chip: _Chip, plans: Iterable[_Plan], m: int, n: int, k: int) -> _Plan:
     """The fastest plan, with cold caches, that runs and is right for small and large scales."""
-    benchmark, times, fill = chip.driver.get_benchmarker(), {}, _ColdStart(chip.device)
+    benchmark, fill = chip.driver.get_benchmarker(), _ColdStart(chip.device)
     options = {"quantiles": (0.5, 0.2, 0.8), "warmup": 1, "rep": 6, "grad_to_none": fill}
-    inputs = _trial_inputs(m, n, k, chip.device)
-    for plan in plans:
-        with _dropping_on_error(plan):
-            times[plan] = benchmark(functools.partial(_launch, chip, plan, *inputs), **options)[0]
     a, b, scales = _trial_inputs(m, n, k, chip.device, spread=62)
-    expected = _plain_product(a, b, scales)
-    for plan in sorted(times, key=times.__getitem__):
-        with _dropping_on_error(plan):
+    expected, winner, least = _plain_product(a, b, scales), None, math.inf
+    for plan in plans:
+        try:
+            median = benchmark(functools.partial(_launch, chip, plan, a, b, scales), **options)[0]
+            if median >= least:
+                continue
             until, calls = time.monotonic() + _PROOF_SECONDS, 0
             while (calls := calls + 1) <= 2 or time.monotonic() < until:
                 a, expected = -a, -expected  # or else sums left by an earlier call would be right
                 if not _launch(chip, plan, a, b, scales, expected * torch.nan).equal(expected):
                     raise RuntimeError("its result differs from plain torch's")
-            return plan
-    raise RuntimeError(f"no plan gives the right result for {m} x {n} x {k}")
+            winner, least = plan, median
+        except torch.OutOfMemoryError:
+            raise  # no fault of the plan's, so it must not decide the choice for good
+        except Exception as error:
+            warnings.warn(f"dropped the plan {plan}: {error}", stacklevel=2)
+    if winner is None:
+        raise RuntimeError(f"no plan gives the right result for {m} x {n} x {k}")
+    return winner
 
 
 @functools.cache
