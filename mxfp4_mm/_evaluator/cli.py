@@ -71,7 +71,8 @@ def _run(args: argparse.Namespace) -> Status:
         _admit(cases, workers)
         if args.mode == "test" and not (args.cases or args.shape):
             with suppress(EntryFailure):
-                cases += workers[0].run(Session.with_plans, ragged_tests())
+                # They go first, as they are small and find the most.
+                cases = workers[0].run(Session.with_plans, ragged_tests()) + cases
         terminal.say(f"chip:  {chip.description}")
         for name, path in entries.items():
             terminal.say(f"{name + ':':7}{path}")
