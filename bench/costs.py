@@ -11,15 +11,13 @@ from pathlib import Path
 import numpy as np
 import torch
 from scipy.optimize import least_squares
-from torch import Tensor
 from tqdm import tqdm
 
 from bench._layers import Layer, routing
 from bench._measure import describe_gpu
-from bench._weights import Weights, activations
+from bench._weights import Weights, activations, hadamard
 from mxfp4_mm import _backends
-from mxfp4_mm._backends import tuner
-from mxfp4_mm._backends.call import Call, Gate
+from mxfp4_mm._backends.call import Call, Gate, Rotation
 from mxfp4_mm._backends.gpu import Gpu
 from mxfp4_mm._backends.hopper import costs, plans
 from mxfp4_mm._backends.plan import Plan
@@ -27,6 +25,7 @@ from mxfp4_mm._ops.mixture import OPERATION as EXPERTS
 
 # For each call, its plans: the kind of constants, the work of each product, and microseconds.
 Times = list[list[tuple[str, list[costs.Work], float]]]
+Run = Callable[[Plan], object]
 
 # None of these is among the layers of the other benchmarks, which test the formula.
 LAYERS = [
@@ -35,29 +34,45 @@ LAYERS = [
     *[(5120, 1024), (5120, 13824), (6144, 768), (7168, 18432), (8192, 2048), (10240, 5120)],
     *[(12288, 3072), (18944, 3584), (24576, 1536), (28672, 8192), (2048, 512), (8192, 512)],
 ]
-ROWS = [2, 12, 28, 40, 64, 80, 128, 160, 256, 320, 448, 640, 1024, 1280, 2500, 6000]
+ROWS = [2, 7, 16, 32, 48, 64, 80, 128, 160, 256, 320, 448, 640, 1024, 1280, 2500, 6000]
 MIXTURES = [
     *(Layer(64, 6, 2048, 1408), Layer(64, 8, 2048, 1024), Layer(16, 2, 4096, 6400)),
     *(Layer(128, 8, 4096, 1536), Layer(256, 10, 2048, 512), Layer(16, 1, 5120, 4096)),
 ]
 TOKENS = [1, 2, 3, 6, 12, 24, 48, 100, 200, 400, 1000, 3000]
 UNITS = 132
-_WORTH_TIMING, _MOST_TIMED = 1.6, 40  # times the lowest cost, by the present formula; and plans
-_RUNS = 7
+_WORTH_TIMING, _MOST_TIMED = 1.6, 28  # times the lowest cost, by the present formula; and plans
+_RUNS, _MOST_ROWS_BY_RECIPE = 5, 256
 
 
 def calls_of(n: int, k: int) -> list[Call]:
-    """The product with FP8 allowed, which has every plan, and its input's gradient."""
-    forward = [Call(m, n, k, exact=False) for m in ROWS]
-    return forward + [Call(m, k, n, "bf16", transposed=True) for m in ROWS[1::2]]
+    """The product with FP8 allowed, which has every plan; the other recipes; and the gradient."""
+    few = [m for m in ROWS if m <= _MOST_ROWS_BY_RECIPE]
+    return [
+        *(Call(m, n, k, exact=False) for m in ROWS),
+        *(Call(m, n, k, "bf16") for m in few),
+        *(Call(m, n, k, rotation=Rotation(32, torch.float32)) for m in few[::2]),
+        *(Call(m, k, n, "bf16", transposed=True) for m in ROWS[2::2]),
+    ]
 
 
-def cases(gpu: Gpu) -> Iterator[tuple[Call, Callable[[Plan], Tensor]]]:
+def _mean_of_two(gpu: Gpu, call: Call, layers: list[Weights]) -> tuple[Call, Run, float]:
+    """A product follows another as often as it starts on an idle chip, so both count."""
+    a, rotation = activations(call.m, call.k), hadamard() if call.rotation else None
+    names, shape = ("a", "b", "scales", "rotation", "c"), (call.m, call.n)
+
+    def run(plan: Plan) -> None:
+        for weights in layers:
+            gpu.run(call, plan, names, (a, *weights.packed, rotation, None), shape)
+
+    return call, run, 1 / len(layers)
+
+
+def cases(gpu: Gpu) -> Iterator[tuple[Call, Run, float]]:
+    """Each call, what runs it, and the share of that run's time which is the call's."""
     for n, k in LAYERS:
-        weights = Weights(n, k).packed
-        for call in calls_of(n, k):
-            a, b, scales = activations(call.m, call.k), *weights
-            yield call, partial(tuner.run, gpu, call, a=a, b=b, scales=scales)
+        layers = [Weights(n, k), Weights(n, k)]
+        yield from (_mean_of_two(gpu, call, layers) for call in calls_of(n, k))
     for layer in MIXTURES:
         up = Weights(layer.experts, 2 * layer.inner, layer.hidden).packed
         down = Weights(layer.experts, layer.hidden, layer.inner).packed
@@ -65,10 +80,8 @@ def cases(gpu: Gpu) -> Iterator[tuple[Call, Callable[[Plan], Tensor]]]:
             chosen, hidden = routing(layer, count, index % 2 == 1), activations(count, layer.hidden)
             tensors = hidden, chosen, activations(*chosen.shape), *up, None, None, *down, None, None
             call, shape = EXPERTS.describe(*tensors, "bf16", *Gate())
-            yield (
-                call,
-                partial(gpu.run, call, names=EXPERTS.names, tensors=(*tensors, None), shape=shape),
-            )
+            run = partial(gpu.run, call, names=EXPERTS.names, tensors=(*tensors, None), shape=shape)
+            yield call, run, 1
 
 
 def worth_timing(call: Call) -> list[Plan]:
@@ -92,13 +105,13 @@ def works_of(plan: Plan, call: Call) -> list[costs.Work]:
 def measure() -> Times:
     times, gpu = [], _backends.gpu_of(torch.device("cuda", 0))
     assert gpu
-    for call, run in tqdm(cases(gpu), describe_gpu()):
+    for call, run, share in tqdm(cases(gpu), describe_gpu()):
         timed = worth_timing(call)
         for plan in timed:
             run(plan)
         medians = gpu.runtime.cold_times([partial(run, plan) for plan in timed], _RUNS)
         rows = zip(timed, medians, strict=True)
-        times.append([(costs.kind_of(it, call), works_of(it, call), us) for it, us in rows])
+        times.append([(costs.kind_of(it, call), works_of(it, call), us * share) for it, us in rows])
     return times
 
 

@@ -63,8 +63,11 @@ DEVICE Block operand_of(const Block& values) {
 // With its magnitude in bf16's lowest exponent bits, a code reads as its value * 2^-126.
 constexpr u32 SPREAD_CODE = 0x81C0;
 constexpr u32 DIRECT_SCALE = 130;  // one bf16 factor reaches no further
+DEVICE u32 direct_factor(u32 scale, bool live = true) {
+  return scale * both(1 << 7) + (live ? both(124 << 7) : 0);
+}
 DEVICE u32 first_factor(u32 scale, bool live = true) {
-  return least(scale, DIRECT_SCALE) * both(1 << 7) + (live ? both(124 << 7) : 0);
+  return direct_factor(least(scale, DIRECT_SCALE), live);
 }
 DEVICE u32 second_factor(u32 scale) {
   return scale == NAN_SCALE ? ~0u : both((max(scale, DIRECT_SCALE) - 3) << 7);
@@ -76,6 +79,20 @@ DEVICE Array<u32, 2> decode_pairs(u32 word, u32 half, u32 factor) {
   asm("lop3.b32 %0, %1, %2, 0x01DC01DC, 0xE4;"
       : "=r"(apart) : "r"(half ? word >> 6 : word << 2), "r"(half ? word : word << 8));
   return {times(apart << 4 & both(SPREAD_CODE), factor), times(apart & both(SPREAD_CODE), factor)};
+}
+
+// The same of two columns, as the operand of one mma. Most scales need no second factor.
+template <bool LARGE_SCALES>
+DEVICE Words decode_operand(const Array<u32, 2>& words, const Array<u32, 2>& scales, u32 half) {
+  Words out;
+  UNROLLED (u32 column = 0; column < LANE_COLUMNS; ++column) {
+    const u32 scale = scales[column];
+    auto pairs = decode_pairs(words[column], half,
+                              LARGE_SCALES ? first_factor(scale) : direct_factor(scale));
+    if (LARGE_SCALES) for (u32& pair : pairs.item) pair = times(pair, second_factor(scale));
+    out.word[column] = pairs[0], out.word[column + 2] = pairs[1];
+  }
+  return out;
 }
 
 // A lane's two blocks of weights as eight operands: [half][w] comes from word w of each.

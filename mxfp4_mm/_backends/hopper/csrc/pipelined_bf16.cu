@@ -16,18 +16,8 @@ DEVICE Block decode_half(const Array<Words, 2>& codes, const Array<u32, 2>& scal
   return out;
 }
 
-struct MainLoop : LoopDefaults {
-  struct alignas(1024) Stage {
-    Line a[2][ROWS];
-    WeightTile weights;
-  };
-  const Inputs& in;
-  const Arguments& arguments;
-  Memory& memory;
-
-  DEVICE void copy_activations(Stage& to, Barrier& done, const Tile& tile, u32 k_tile) {
-    in.copy_rows(to.a, done, tile, k_tile);
-  }
+struct MainLoop : Bf16Loop<WeightTile> {
+  using Bf16Loop::Bf16Loop;
 
   template <class Ring> DEVICE void multiply(Sums (&sums)[FRAGS_M], Ring& ring, const Tile& tile) {
     const Place own{in.warp, in.lane};
@@ -38,7 +28,13 @@ struct MainLoop : LoopDefaults {
     ring.multiply(sums, in, tile, RESTORE, [&](const Stage& from, u32 k_tile) {
       const auto codes = from.weights.codes(own);
       const auto scales = from.weights.scales(own, k_tile, k_tile < own_k_tiles);
-      return [=](u32 half) { return decode_half(codes, scales, half); };
+      struct Loaded {
+        Array<Words, 2> codes;
+        Array<u32, 2> scales;
+        DEVICE Block decode(u32 half) const { return decode_half(codes, scales, half); }
+        DEVICE Block operator()(u32 half) const { return decode(half); }
+      };
+      return Loaded{codes, scales};
     });
   }
 };

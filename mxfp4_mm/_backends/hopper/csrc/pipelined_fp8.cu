@@ -83,6 +83,9 @@ struct MainLoop : LoopDefaults {
   Memory& memory;
   u32 earlier_tiles = 0;
 
+  DEVICE MainLoop(const Inputs& in, const Arguments& arguments, Memory& memory)
+      : in(in), arguments(arguments), memory(memory) {}
+
   DEVICE void copy_activations(Stage& to, Barrier& done, const Tile& tile, u32 k_tile) {
     const bool with_factors = k_tile == in.k_tile0;
     in.copy_rows(to.a, done, tile, k_tile, with_factors * sizeof(TileFactors));

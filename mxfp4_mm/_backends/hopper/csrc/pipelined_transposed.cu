@@ -25,62 +25,56 @@ struct WeightTile {
   }
 };
 
-struct MainLoop : LoopDefaults {
+struct MainLoop : Bf16Loop<WeightTile> {
+  using Bf16Loop::Bf16Loop;
   static constexpr bool INTERLEAVED = true;
-  struct alignas(1024) Stage {
-    Line a[2][ROWS];
-    WeightTile weights;
-  };
-  const Inputs& in;
-  const Arguments& arguments;
-  Memory& memory;
-
-  DEVICE void copy_activations(Stage& to, Barrier& done, const Tile& tile, u32 k_tile) {
-    in.copy_rows(to.a, done, tile, k_tile);
-  }
 
   // Two warps share a block of the weights' columns, and each takes two of every four codes.
   template <class Ring> DEVICE void multiply(Sums (&sums)[FRAGS_M], Ring& ring, const Tile& tile) {
     const u32 block = (tile.frag0 + in.warp) / 2, shift = in.warp % 2 * 8;
     const u32 line = in.lane / 16 * FRAG_LINES + in.warp / 2 * 2 + in.lane / 8 % 2;
-    const u32 codes_at = line * LINE_BYTES + swizzled(line, in.lane % 8) * sizeof(Words);
-    const u32 scales_at = block % 4 * (FRAG_N / 2) + lane_block(in.lane);
+    const u32 codes_at =
+        kept(line * LINE_BYTES + swizzled(line, in.lane % 8) * sizeof(Words), in.lane);
+    const u32 scales_at = kept(block % 4 * (FRAG_N / 2) + lane_block(in.lane), in.lane);
     const u32 pick = block / 4 % 2 ? 0x7632 : 0x5410;  // both fragments' bytes, of both rows
-    const u32 frags = block * BLOCK < in.p.n ? in.p.k / FRAG_N : 0;  // other scales may be NaN
+    const u32 frags = in.p.k / FRAG_N;
 
     ring.multiply(sums, in, tile, RESTORE, [&](const Stage& from, u32 k_tile) {
       return [&, k_tile](u32 half) {
-        Block codes, scales;  // by fragment; two words of each, for its rows 0 to 7 and 8 to 15
-        u32 largest = 0;
+        // By fragment, for its rows 0 to 7 and 8 to 15. A word of scales is a pair of fragments'.
+        Array<Array<u32, 2>, 4> codes;
+        Array<u32, 4> scales;
         UNROLLED (u32 i = 0; i < 4; i += 2) {
           const u32 frag = 4 * half + i;
           asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                       : "=r"(codes[i].word[0]), "=r"(codes[i].word[1]),
-                         "=r"(codes[i + 1].word[0]), "=r"(codes[i + 1].word[1])
+                       : "=r"(codes[i][0]), "=r"(codes[i][1]), "=r"(codes[i + 1][0]),
+                         "=r"(codes[i + 1][1])
                        : "r"(address_of(from.weights.b[frag]) + codes_at) : "memory");
           UNROLLED (u32 w = 0; w < 2; ++w) {
             const uint2 words = from.weights.scale_tiles[frag / 2][scales_at + 4 * w];
-            const u32 four = __byte_perm(words.x, words.y, pick);
-            UNROLLED (u32 j = 0; j < 2; ++j) {
-              const u32 mask = k_tile * FRAGS_K + frag + j < frags ? both(0xFF) : 0;
-              largest = __vmaxu2(largest, scales[i + j].word[w] = four >> 8 * j & mask);
-            }
+            scales[i + w] = __byte_perm(words.x, words.y, pick);
           }
         }
-        return __any_sync(~0u, (largest + both(0xFF - DIRECT_SCALE)) & both(0x100))
-                   ? decode<true>(codes, scales, shift) : decode<false>(codes, scales, shift);
+        // Scale bytes below 128 need no second factor, and do no harm past k, where A is zero.
+        const u32 inside = frags - least(k_tile * FRAGS_K + 4 * half, frags);
+        return __any_sync(~0u, (scales[0] | scales[1] | scales[2] | scales[3]) & 0x80808080)
+                   ? decode<true>(codes, scales, shift, inside)
+                   : decode<false>(codes, scales, shift, inside);
       };
     });
   }
 
-  template <bool LARGE_SCALES>
-  DEVICE static Block decode(const Block& codes, const Block& scales, u32 shift) {
+  template <bool ANY_SCALES>
+  DEVICE static Block decode(const Array<Array<u32, 2>, 4>& codes, const Array<u32, 4>& scales,
+                             u32 shift, u32 frags_inside) {
     Block out;
     UNROLLED (u32 i = 0; i < 8; ++i) {
-      const u32 frag = i / 2, w = i % 2, two = scales[frag].word[w];
-      const u32 direct = LARGE_SCALES ? __vminu2(two, both(DIRECT_SCALE)) : two;
-      auto pairs = decode_pairs(codes[frag].word[w] >> shift, 0, direct * 128 + first_factor(0));
-      if (LARGE_SCALES) {
+      const u32 frag = i / 2, w = i % 2, four = scales[frag / 2 * 2 + w];
+      u32 two = frag % 2 ? __byte_perm(four, 0, 0x4341) : four & both(0xFF);
+      if (ANY_SCALES && frag >= frags_inside) two = 0;
+      const u32 direct = ANY_SCALES ? __vminu2(two, both(DIRECT_SCALE)) : two;
+      auto pairs = decode_pairs(codes[frag][w] >> shift, 0, direct * 128 + first_factor(0));
+      if (ANY_SCALES) {
         const u32 rest = __byte_perm(second_factor(two & 0xFF), second_factor(two >> 16), 0x5410);
         for (u32& pair : pairs.item) pair = times(pair, rest);
       }

@@ -70,7 +70,9 @@ struct WarpSplit {
   DEVICE void run() {
     const u32 slices = p.k / SLICE;
     Slice next = read(least(warp, slices - 1));
+    if (warp == 0) prologue.stage();
     find_outputs();
+    if (!Prologue::IS_IDENTITY) __syncthreads();
     _Pragma("unroll 1") for (u32 slice = warp; slice < slices; next = read(slice)) {
       multiply(next, slice);
       slice += WARPS;
@@ -85,8 +87,8 @@ struct WarpSplit {
       const u64 row = least(row0 + f * FRAG_M + lane_row(lane), p.m - 1);
       const Words* values = (const Words*)(p.a + row * p.a_pitch) + slice * 8;
       const u32 own = lane_block(lane);
-      got.a[f] = Prologue::MIXES_LANES ? HalfBlock{values[own], values[own + 4]}
-                                       : ((const HalfBlock*)values)[own];
+      got.a[f] = Prologue::IS_IDENTITY ? ((const HalfBlock*)values)[own]
+                                       : HalfBlock{values[own], values[own + 4]};
     }
     const u32 cell = (slice * 2 + lane_block(lane) / 2) * FRAG_N + lane_row(lane) * LANE_COLUMNS;
     const u32 scale_at =
@@ -124,14 +126,9 @@ struct WarpSplit {
   template <bool LARGE_SCALES> DEVICE void decode_and_multiply(const Slice& in) {
     UNROLLED (u32 i = 0; i < FRAGS_N * 4; ++i) {
       const u32 frag = i / 4, word = i / 2 % 2, half = i % 2;
-      Words b;
-      UNROLLED (u32 column = 0; column < LANE_COLUMNS; ++column) {
-        const uint2 codes = in.codes[frag][column];
-        const u32 scale = in.scales[frag][column];
-        auto pairs = decode_pairs(word ? codes.y : codes.x, half, first_factor(scale));
-        if (LARGE_SCALES) for (u32& pair : pairs.item) pair = times(pair, second_factor(scale));
-        b.word[column] = pairs[0], b.word[column + 2] = pairs[1];
-      }
+      const uint2 x = in.codes[frag][0], y = in.codes[frag][1];
+      const Words b =
+          decode_operand<LARGE_SCALES>({word ? x.y : x.x, word ? y.y : y.x}, in.scales[frag], half);
       UNROLLED (u32 f = 0; f < FRAGS_M; ++f) {
         const Words& a = in.a[f][word];
         mma(sums[frag][f], b, a.word[2 * half], a.word[2 * half + 1]);
@@ -142,7 +139,8 @@ struct WarpSplit {
   // One vote for the whole slice leaves the usual path without a branch.
   DEVICE void multiply(Slice in, u32 slice) {
     for (HalfBlock& values : in.a)
-      values = operand_of(Prologue::MIXES_LANES ? halves_of(prologue(values), lane) : values);
+      values =
+          operand_of(Prologue::IS_IDENTITY ? values : halves_of(prologue.staged(values), lane));
     u32 largest = 0;
     UNROLLED (u32 i = 0; i < FRAGS_N; ++i) {
       const u32 byte = slice / 2 % 2 * SCALE_K_STRIDE + scheduler.frag(p, i) % 2;

@@ -69,14 +69,14 @@ struct Warpgroup {
       next += STRIDE * 16;
     };
     load(0, first), load(1, first + STRIDE);
-    const auto changed = prologue.for_reuse();
+    if (rounder == 0) prologue.stage();
     set_up_barriers();
     for (u32 k_tile = first;;)
       UNROLLED (u32 slot = 0; slot < 2; ++slot, k_tile += STRIDE) {
         if (k_tile >= k_tiles) return;
         const u32 stage = k_tile % STAGES;
         if (k_tile >= STAGES) memory.drained[stage].wait(k_tile / STAGES - 1);
-        const Block items = operand_of(changed(values[slot]));
+        const Block items = operand_of(prologue.staged(values[slot]));
         UNROLLED (int i = 0; i < 4; ++i)
           memory.operand[stage][i / 2][row][(quarter * 2 + i % 2) ^ row % 8] = items[i];
         publish_shared(), __syncwarp();
