@@ -1,7 +1,6 @@
 """Choosing a compiler, and telling a program's mistakes from the emulator's limits."""
 
 import ctypes
-import importlib.util
 import re
 
 import pytest
@@ -21,7 +20,7 @@ VARIABLE = "MXFP4_MM_HIP_COMPILER"
     ("source", "kind", "message"),
     [
         ("#include <hipblaslt/hipblaslt.h>", NotEmulated, "hipBLASLt.*outside"),
-        ("#include <hip/hip_complex.h>", NotEmulated, "hip_complex.h"),
+        ("#include <hip/hip_fp6.h>", NotEmulated, "hip_fp6.h"),
         ("__device__ float f() { return __hmax_nan(1, 2); }", NotEmulated, "__hmax_nan"),
         ('extern "C" int hipMemPoolCreate(); int f() { return hipMemPoolCreate(); }',)
         + (NotEmulated, "function hipMemPoolCreate"),
@@ -107,18 +106,13 @@ def test_an_unwritable_cache_is_named_with_its_variable(
 
 
 def test_the_variable_chooses_the_compiler(monkeypatch):
-    has_rocm = importlib.util.find_spec("rocm") is not None
     monkeypatch.delenv(VARIABLE, raising=False)
-    assert hip_compiler().startswith("ROCm 7.1" if has_rocm else "clang")
+    assert hip_compiler().startswith("ROCm 7.1")
     monkeypatch.setenv(VARIABLE, "zig")
     assert hip_compiler().startswith("clang")
     monkeypatch.setenv(VARIABLE, "gcc")
     with pytest.raises(NotEmulated, match="rocm or zig"):
         hip_compiler()
-    if not has_rocm:
-        monkeypatch.setenv(VARIABLE, "rocm")
-        with pytest.raises(NotEmulated, match="rocm-llvm-python"):
-            hip_compiler()
 
 
 def test_a_compiler_that_the_machine_kills_is_our_limit(chip, tmp_path):

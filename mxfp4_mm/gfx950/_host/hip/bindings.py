@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
@@ -136,8 +138,16 @@ def text(value: str | bytes) -> bytes:
     return value.encode() if isinstance(value, str) else value
 
 
+@functools.cache
+def name_in_cpp(dtype: torch.dtype) -> str:
+    with placement.unseen(), warnings.catch_warnings(action="ignore"):  # that some are experimental
+        return torch.empty(0, dtype=dtype).type().rpartition(".")[2].removesuffix("Tensor")
+
+
+@functools.cache
 def dtype(name: str) -> torch.dtype:
-    return getattr(torch, name)
+    dtypes = (it for it in vars(torch).values() if isinstance(it, torch.dtype))
+    return next(it for it in dtypes if name_in_cpp(it) == name)
 
 
 def options(dtype: torch.dtype | None, device: str | None, pinned: bool) -> dict[str, Any]:

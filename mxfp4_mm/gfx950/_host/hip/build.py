@@ -26,7 +26,8 @@ def host_object(name: str, source: bytes, flags: Flags, level: str = "0") -> byt
             (binary := scratch / "binary").write_bytes((scratch / "device.s").read_bytes() + b"\0")
             options = [*device_code.HIP, *flags.front_end, "--cuda-host-only"]
             options += ["-Xclang", "-fcuda-include-gpubinary", "-Xclang", str(binary)]
-        options += [*flags.includes, f"-O{level}", "-mf16c"]
+        # With the macro, torch's Half would include all of x86's intrinsics, which is slow.
+        options += [*flags.includes, f"-O{level}", "-mf16c", "-U__F16C__"]
         toolchain.clang(scratch, *options, "-c", path, "-o", "host.o")
 
     with _reporting():

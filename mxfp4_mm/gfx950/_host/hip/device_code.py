@@ -13,10 +13,7 @@ from .modules import OTHER_CHIPS
 from .sources import Flags
 
 # hipcc includes clang's wrapper before every file; ours stands in for it.
-HIP = (
-    *("-xhip", "--offload-arch=gfx950", "-nogpulib", "-nogpuinc"),
-    *("-include", "emulator/device_maths.h"),
-)
+HIP = ("-xhip", "--offload-arch=gfx950", "-nogpulib", "-nogpuinc", "-includeemulator/wrapper.h")
 
 _SCALED_MATRIX_CALL = re.compile(
     r"^(.* call .*@llvm\.amdgcn\.mfma\.scale\..*), "

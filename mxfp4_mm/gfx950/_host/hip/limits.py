@@ -8,7 +8,7 @@ import torch
 
 from ..._fault import BuildFailure, NotEmulated
 from ..current import not_emulated, recorded
-from .toolchain import HERE, INSTALL_ROCM, rocm_library
+from .toolchain import HERE, TORCH, rocm_library
 
 _LONGEST_QUOTE = 1000
 _OUT_OF_SCOPE = {
@@ -24,22 +24,20 @@ _RUNNER_HEADER = r"(hip|hsa|torch|ATen|c10|pybind11|amd_comgr|aiter\w*|opus)\b|P
 _TORCH_NAME = r"(?:torch|at|c10|pybind11|py|emulator)(?:::|')|(?:Tensor|ScalarType|IntArrayRef)'"
 # How ROCm names the functions and types of the headers that ours stand in for.
 _ROCM_NAME = (
-    r"__(?:builtin_amdgcn|ocml|ockl|amd|AMD|hip|HIP|h[a-z2]|b?float|double|u?short|u?int|u?ll|low|high|"
-    r"[fd](?:add|sub|mul|div|ma|rcp|sqrt))\w*|(?:TORCH|AT|C10|PYBIND11|HIPRT)_\w+|Py[A-Z_]\w+|"
-    r"(?:r?norm(?:[34]d|cdf)|rhypot|rcbrt|erfcx|erfcinv|remquo|sincospi|nan)f?"
+    r"__(?:builtin_amdgcn|ocml|ockl|amd|AMD|hip|HIP|h[a-z2]|b?float|double|u?short|u?int|u?ll|low|high)"
+    r"\w*|(?:TORCH|AT|C10|PYBIND11|HIPRT)_\w+|Py[A-Z_]\w+"
 )
 _OURS = re.escape(f"{HERE}/include/")
 # Each is searched for in the first error with its notes. `.` stays within a line.
 _GAPS = (
     rf"\A.*error: .*'(?:const )?(?:{_TORCH_NAME})",
-    r"\A.*error: no (?:member named|matching constructor) .*'(?:const )?(?:__hip_|__half2|hip_bf)",
+    r"\A.*error: no (?:member named|matching constructor) .*'(?:const )?__hip_",
     rf"\A.*(?:undeclared identifier|unknown type name|no template named) '(?:{_ROCM_NAME})'",
-    r"\A.*error: no \w+ named .*'(?:const )?cooperative_groups\b",
     # The runner's C++ library is another, whose headers bring in different ones.
     r"\A.*error: (?:no \w+ named '\w+' in namespace 'std'|.* undefined template 'std::)",
     r"\A.*expected namespace name\n.*\b(?:torch|at|c10|pybind11)::",
     r"\A.*reference to __host__ function '(?:malloc|free|operator new|operator delete)",
-    rf"\A{_OURS}.*error: ",
+    rf"\A(?:{_OURS}|{re.escape(str(TORCH))}).*error: ",  # most of torch's do not fit ours
     rf"\A.*no matching [\s\S]*{_OURS}(?:emulator/(?:tensor|c10|bindings)\.h|.*call to __device__)",
 )
 
@@ -58,7 +56,7 @@ def failed_build(output: str) -> BuildFailure | NotEmulated:
         if not rocm_library():
             return not_emulated(
                 f"zig's clang lacks the LLVM option {option[1]}, which ROCm's may have: "
-                f"{INSTALL_ROCM}, and leave MXFP4_MM_HIP_COMPILER unset"
+                "leave MXFP4_MM_HIP_COMPILER unset"
             )
     elif any(re.search(gap, first) for gap in _GAPS) and not _is_surely_a_mistake(first):
         return _gap(f"what this line needs:\n{first[:_LONGEST_QUOTE]}")
@@ -70,7 +68,7 @@ def failed_load(error: OSError) -> BuildFailure | NotEmulated:
     if not (undefined := re.search(r"undefined symbol: (\w+)", str(error))):
         return not_emulated(f"this machine cannot load the library that it built: {error}")
     name = torch._C._demangle(undefined[1])
-    if re.match(r"_*(hip|hsa|roc)(?!_)|hsa_|omp_|std::", name):
+    if re.match(r"_*(hip|hsa|roc)(?!_)|hsa_|omp_|(std|c10|at)::", name):
         return missing_function(name)
     return recorded(BuildFailure(f"the library cannot be loaded: nothing defines {name}"))
 

@@ -9,9 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from .files import locate
+from .toolchain import TORCH
 
 DEVICE_SUFFIXES = (".cu", ".hip")
 ROCM = "/opt/rocm"
@@ -80,8 +79,8 @@ class Flags:
 
 
 def _is_stood_in_for(folder: str) -> bool:
-    """ROCm's and torch's real headers would not match the runtime that is used here."""
-    return folder.startswith((ROCM, str(Path(torch.__file__).with_name("include"))))
+    """ROCm's and torch's real headers must not come before our stand-ins for some of them."""
+    return folder.startswith((ROCM, str(TORCH)))
 
 
 def headers(sources: Mapping[str, bytes], folders: Sequence[Path]) -> dict[Path, bytes]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import importlib.metadata
-import importlib.util
 import os
 import signal
 import subprocess
@@ -13,25 +12,25 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import torch
 import triton
 from triton.runtime.cache import get_cache_manager
 
 from .. import caches, printing
 from ..current import not_emulated
-from . import aliases
+from . import headers
 
 AMD = Path(triton.__file__).parent / "backends" / "amd"
+TORCH = Path(torch.__file__).with_name("include")
 HERE = Path(__file__).parent
 NATIVE = HERE / "native"
-
-INSTALL_ROCM = "run `pip install 'rocm-llvm-python~=7.1.0'`"
 
 # The unwinder finds a library's frames by the header, or no exception is caught.
 SHARED = ("-shared", "-Bsymbolic", "--eh-frame-hdr")
 
-_ALIASES = "aliases"
+_HEADERS = "headers"
 _VARIABLE = "MXFP4_MM_HIP_COMPILER"
-_ROCM_PACKAGE, _ROCM_LIBRARY = "rocm-llvm-python", "rocm/llvm/librocmllvm.so"
+_ROCM, _BUILT_IN_HEADER = "rocm-llvm-python", "rocm/amd_comgr/hiprtc_runtime.h"
 _LIBC_HEADERS = ("x86-linux-gnu", "generic-glibc", "x86-linux-any", "any-linux-any")
 # What `zig c++` would define for its libc and libc++. Only `zig clang` takes HIP.
 _DEFINES = (
@@ -58,14 +57,11 @@ class ToolError(Exception):
 def hip_compiler() -> str:
     """The name of the compiler that generates the emulator's gfx950 code from HIP.
 
-    That is ROCm's own if `rocm-llvm-python` is installed, and otherwise the clang in `ziglang`.
-    Setting MXFP4_MM_HIP_COMPILER to "rocm" or "zig" makes the choice.
+    That is ROCm's own, or the clang in `ziglang` if MXFP4_MM_HIP_COMPILER is "zig".
     """
     if rocm_library():
-        release = ".".join(importlib.metadata.version(_ROCM_PACKAGE).split(".")[:3])
-        return f"ROCm {release}'s LLVM"
-    zig_folder()
-    return f"clang from ziglang {importlib.metadata.version('ziglang')}"
+        return f"ROCm {'.'.join(_installed(_ROCM).version.split('.')[:3])}'s LLVM"
+    return f"clang from ziglang {_installed('ziglang').version}"
 
 
 def rocm_library() -> Path | None:
@@ -73,21 +69,23 @@ def rocm_library() -> Path | None:
     choice = os.environ.get(_VARIABLE, "").strip().lower()
     if choice not in ("", "rocm", "zig"):
         raise not_emulated(f"{_VARIABLE} is {choice!r}: set it to rocm or zig, or unset it")
-    if choice == "zig":
-        return None
-    try:
-        return Path(str(importlib.metadata.distribution(_ROCM_PACKAGE).locate_file(_ROCM_LIBRARY)))
-    except importlib.metadata.PackageNotFoundError:
-        if choice:
-            raise not_emulated(f"{_VARIABLE} asks for ROCm's compiler: {INSTALL_ROCM}") from None
-        return None
+    return None if choice == "zig" else _file(_ROCM, "rocm/llvm/librocmllvm.so")
 
 
 def zig_folder() -> Path:
-    spec = importlib.util.find_spec("ziglang")
-    if spec is None or spec.origin is None:
-        raise not_emulated("building HIP for the emulator needs `pip install ziglang`")
-    return Path(spec.origin).parent
+    return _file("ziglang", "ziglang")
+
+
+def _file(package: str, path: str) -> Path:
+    return Path(str(_installed(package).locate_file(path)))
+
+
+@functools.cache
+def _installed(package: str) -> importlib.metadata.Distribution:
+    try:
+        return importlib.metadata.distribution(package)
+    except importlib.metadata.PackageNotFoundError:
+        raise not_emulated(f"building HIP for the emulator needs `pip install {package}`") from None
 
 
 def run(folder: Path, *command: str | Path) -> None:
@@ -103,15 +101,16 @@ def zig(folder: Path, *arguments: str | Path) -> None:
 
 
 def clang(folder: Path, *arguments: str | Path) -> None:
-    """clang for the host, with libc, libc++, our headers and Triton's copy of HIP's."""
+    """clang for the host, with libc, libc++, our headers, Triton's copy of HIP's, and torch's."""
     library = zig_folder() / "lib"
     zig(
         folder,
         *("clang", "--target=x86_64-linux-gnu", "-std=c++17", "-fPIC", "-nostdlibinc"),
-        *("-resource-dir", str(library), f"-isystem{folder}/{_ALIASES}"),
-        *(f"-isystem{HERE}/include", f"-isystem{AMD}/include"),
+        *("-resource-dir", str(library), f"-isystem{folder}/{_HEADERS}"),
+        *(f"-isystem{HERE}/include", f"-isystem{AMD}/include", f"-isystem{TORCH}"),
         *(f"-isystem{library}/{name}/include" for name in ("libcxx", "libcxxabi")),
         *(f"-idirafter{library}/libc/include/{name}" for name in _LIBC_HEADERS),
+        f"-idirafter{AMD}/include/hip/amd_detail",
         *(f"-D{define}" for define in _DEFINES),
         *arguments,
     )
@@ -131,7 +130,7 @@ def cached(recipe: object, products: Sequence[str], make: Callable[[Path, Path],
         cache = get_cache_manager(hashlib.sha256(repr(key).encode()).hexdigest())
         if not all(map(cache.get_file, products)):
             with tempfile.TemporaryDirectory() as scratch:
-                aliases.write(Path(scratch, _ALIASES))
+                headers.write(Path(scratch, _HEADERS), _file(_ROCM, _BUILT_IN_HEADER))
                 make(Path(scratch), Path(cache.cache_dir).absolute())
                 for name in products:
                     cache.put(Path(scratch, name).read_bytes(), name)
@@ -141,10 +140,11 @@ def cached(recipe: object, products: Sequence[str], make: Callable[[Path, Path],
 @functools.cache
 def _fingerprint() -> str:
     """Changes with anything of ours or of the tools that goes into a build."""
-    scripts = "toolchain build device_code rocm_back_end support sources aliases"
+    scripts = "toolchain build device_code rocm_back_end support sources headers"
     files = [printing.LIBRARY, *(HERE / f"{name}.py" for name in scripts.split())]
     files += sorted(
         it for part in (HERE / "include", NATIVE) for it in part.rglob("*") if it.is_file()
     )
-    versions = f"{importlib.metadata.version('ziglang')} {triton.__version__}".encode()
+    packages = (_installed(name).version for name in ("ziglang", _ROCM))
+    versions = " ".join([*packages, triton.__version__, torch.__version__]).encode()
     return hashlib.sha256(b"".join([versions, *map(Path.read_bytes, files)])).hexdigest()

@@ -1,111 +1,37 @@
-// The stand-in for torch's small C++ types: errors, dtypes, devices, options and size lists.
+// torch's own dtypes and accessors, and the stand-ins for its devices and options.
 #pragma once
 
 #include <emulator/conversions.h>
+#include <emulator/errors.h>
 #include <hip/hip_bf16.h>
 #include <hip/hip_fp16.h>
+#include <c10/util/Half.h>
+#include <c10/util/BFloat16.h>
+
+// For a GPU, torch's complex numbers would need rocThrust.
+#pragma push_macro("__HIPCC__")
+#undef __HIPCC__
+#include <c10/util/complex.h>
+#pragma pop_macro("__HIPCC__")
+
+#include <ATen/Dispatch.h>
+#include <ATen/core/TensorAccessor.h>
 
 // Programs count on these coming with torch's headers.
 #include <algorithm>
-#include <array>
 #include <cassert>
 #include <cfloat>
-#include <cmath>
 #include <cstdio>
-#include <cstring>
 #include <functional>
-#include <iostream>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <sstream>
-#include <unordered_map>
+#include <set>
 
 namespace c10 {
 
 using std::nullopt;
 using std::optional;
-
-struct Error : std::runtime_error { using runtime_error::runtime_error; };
-
-template <class... Parts> std::string str(const Parts&... parts) {
-  std::ostringstream text;
-  static_cast<void>((text << ... << parts));
-  return text.str();
-}
-
-// Unlike torch's, it owns its items.
-template <class T> struct ArrayRef : std::vector<T> {
-  using std::vector<T>::vector;
-  ArrayRef(const std::vector<T>& items) : std::vector<T>(items) {}
-  ArrayRef(const T* items, size_t count) : std::vector<T>(items, items + count) {}
-  std::vector<T> vec() const { return *this; }
-  bool equals(const ArrayRef& other) const { return vec() == other.vec(); }
-};
-using IntArrayRef = ArrayRef<int64_t>;
-
-inline std::ostream& operator<<(std::ostream& out, const IntArrayRef& sizes) {
-  out << '[';
-  for (size_t i = 0; i < sizes.size(); ++i) out << (i ? ", " : "") << sizes[i];
-  return out << ']';
-}
-
-#define EMULATOR_FLOAT16(Name, round, widen, ...)                                              \
-  struct Name {                                                                                \
-    struct from_bits_t {};                                                                     \
-    unsigned short x;                                                                          \
-    Name() = default;                                                                          \
-    EMULATOR_BOTH Name(float value) : x(emulator::bits_as<unsigned short>(round(value))) {}    \
-    EMULATOR_BOTH constexpr Name(unsigned short bits, from_bits_t) : x(bits) {}                \
-    static EMULATOR_BOTH constexpr from_bits_t from_bits() { return {}; }                      \
-    EMULATOR_BOTH operator float() const { return widen; }                                     \
-    EMULATOR_BOTH Name& operator+=(float y) { return *this = *this + y; }                      \
-    EMULATOR_BOTH Name& operator-=(float y) { return *this = *this - y; }                      \
-    EMULATOR_BOTH Name& operator*=(float y) { return *this = *this * y; }                      \
-    __VA_ARGS__                                                                                \
-  };                                                                                           \
-  EMULATOR_ROUNDED(Name, +) EMULATOR_ROUNDED(Name, -) EMULATOR_ROUNDED(Name, *) EMULATOR_ROUNDED(Name, /)
-// Two of a kind give that kind. Any other pair is computed in fp32.
-#define EMULATOR_ROUNDED(Name, sign)                                              \
-  template <class T, std::enable_if_t<std::is_same_v<T, Name>, Name*> = nullptr>  \
-  EMULATOR_BOTH T operator sign(T x, T y) { return float(x) sign float(y); }
-EMULATOR_FLOAT16(Half, __float2half, __half2float(__ushort_as_half(x)),
-                 EMULATOR_BOTH Half(const __half& value) : x(__half_as_ushort(value)) {}
-                 EMULATOR_BOTH operator __half() const { return __ushort_as_half(x); })
-EMULATOR_FLOAT16(BFloat16, __float2bfloat16, emulator::widen_bfloat16(x))
-struct Float8_e4m3fn { uint8_t x; };
-struct Float8_e5m2 { uint8_t x; };
-struct Float8_e8m0fnu { uint8_t x; };
-struct Float4_e2m1fn_x2 { uint8_t val_; };
-
-// Each dtype's name in C++, its name in Python, and the type of its elements.
-#define EMULATOR_DTYPES(DTYPE)                                                                    \
-  DTYPE(Byte, uint8, uint8_t) DTYPE(Char, int8, int8_t) DTYPE(Short, int16, int16_t)              \
-  DTYPE(Int, int32, int32_t) DTYPE(Long, int64, int64_t) DTYPE(Bool, bool, bool)                  \
-  DTYPE(UInt16, uint16, uint16_t) DTYPE(UInt32, uint32, uint32_t) DTYPE(UInt64, uint64, uint64_t) \
-  DTYPE(Half, float16, c10::Half) DTYPE(BFloat16, bfloat16, c10::BFloat16)                        \
-  DTYPE(Float, float32, float) DTYPE(Double, float64, double)                                     \
-  DTYPE(Float8_e4m3fn, float8_e4m3fn, c10::Float8_e4m3fn)                                         \
-  DTYPE(Float8_e5m2, float8_e5m2, c10::Float8_e5m2)                                               \
-  DTYPE(Float8_e8m0fnu, float8_e8m0fnu, c10::Float8_e8m0fnu)                                      \
-  DTYPE(Float4_e2m1fn_x2, float4_e2m1fn_x2, c10::Float4_e2m1fn_x2)
-
-#define EMULATOR_ENUMERATOR(name, python, T) name,
-enum class ScalarType { EMULATOR_DTYPES(EMULATOR_ENUMERATOR) };
-
-template <class T> struct CppTypeToScalarType;
-#define EMULATOR_CONSTANT(name, python, T)         \
-  constexpr ScalarType k##name = ScalarType::name; \
-  template <> struct CppTypeToScalarType<T> { static constexpr ScalarType value = k##name; };
-EMULATOR_DTYPES(EMULATOR_CONSTANT)
-
-struct DtypeFacts { const char *name, *python; size_t size; };
-#define EMULATOR_FACTS(name, python, T) {#name, #python, sizeof(T)},
-inline constexpr DtypeFacts dtype_facts[] = {EMULATOR_DTYPES(EMULATOR_FACTS)};
-
-inline const char* toString(ScalarType type) { return dtype_facts[int(type)].name; }
-inline size_t elementSize(ScalarType type) { return dtype_facts[int(type)].size; }
-inline std::ostream& operator<<(std::ostream& out, ScalarType type) { return out << toString(type); }
 
 enum class DeviceType { CPU, CUDA, HIP = CUDA };
 constexpr DeviceType kCPU = DeviceType::CPU, kCUDA = DeviceType::CUDA, kHIP = DeviceType::HIP;
@@ -171,13 +97,11 @@ namespace emulator {
 template <class T> struct Convert<c10::ArrayRef<T>> : Convert<std::vector<T>> {};
 
 template <> struct Convert<c10::ScalarType> {
-  static Object to_python(c10::ScalarType type) {
-    return bindings("dtype", c10::dtype_facts[int(type)].python);
-  }
+  static Object to_python(c10::ScalarType type) { return bindings("dtype", c10::toString(type)); }
   static c10::ScalarType from_python(const Object& value) {
-    const auto name = bindings("require", "dtype", value).attribute("__str__")().as<std::string>();
-    for (const auto& facts : c10::dtype_facts)
-      if (name == std::string("torch.") + facts.python) return c10::ScalarType(&facts - c10::dtype_facts);
+    const auto name = bindings("name_in_cpp", bindings("require", "dtype", value)).as<std::string>();
+    for (int type = 0; type < c10::NumScalarTypes; ++type)
+      if (name == c10::toString(c10::ScalarType(type))) return c10::ScalarType(type);
     return bindings("lack", name).as<c10::ScalarType>();
   }
 };
@@ -196,23 +120,3 @@ template <> struct Convert<c10::Device> : Convert<c10::TensorOptions> {};
 template <> struct Convert<c10::DeviceType> : Convert<c10::TensorOptions> {};
 
 }  // namespace emulator
-
-#define C10_HOST_DEVICE __host__ __device__
-#define C10_LIKELY(condition) (condition)
-#define C10_UNLIKELY(condition) (condition)
-#define TORCH_CHECK(condition, ...)                                                             \
-  if (!(condition)) {                                                                           \
-    const std::string why = c10::str("", ##__VA_ARGS__);                                        \
-    throw c10::Error(why.empty() ? "Expected " #condition " to be true, but got false." : why); \
-  }
-#define TORCH_CHECK_EQ(x, y) TORCH_CHECK((x) == (y))
-#define TORCH_CHECK_NE(x, y) TORCH_CHECK((x) != (y))
-#define TORCH_CHECK_LT(x, y) TORCH_CHECK((x) < (y))
-#define TORCH_CHECK_LE(x, y) TORCH_CHECK((x) <= (y))
-#define TORCH_CHECK_GT(x, y) TORCH_CHECK((x) > (y))
-#define TORCH_CHECK_GE(x, y) TORCH_CHECK((x) >= (y))
-#define TORCH_INTERNAL_ASSERT TORCH_CHECK
-#define AT_ASSERT TORCH_CHECK
-#define AT_ASSERTM TORCH_CHECK
-#define AT_ERROR(...) throw c10::Error(c10::str(__VA_ARGS__))
-#define TORCH_WARN(...) (std::cerr << c10::str(__VA_ARGS__) << '\n')

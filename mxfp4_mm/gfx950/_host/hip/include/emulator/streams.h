@@ -43,7 +43,8 @@ inline CUDAStream getDefaultHIPStreamMasqueradingAsCUDA(DeviceIndex = 0) { retur
 
 }  // namespace c10::cuda
 
-namespace c10 { namespace hip = cuda; }
+namespace c10::hip { using namespace cuda; }
+namespace at::cuda { inline int warp_size() { return getCurrentDeviceProperties()->warpSize; } }
 
 #define C10_CUDA_CHECK(call)                                                     \
   do {                                                                           \

@@ -48,34 +48,6 @@ namespace at {
 
 using namespace c10;
 
-template <class T> struct DefaultPtrTraits { using PtrType = T*; };
-template <class T> struct RestrictPtrTraits { using PtrType = T* __restrict__; };
-
-// All of torch's accessors are this one, which carries its sizes and strides.
-template <class T, size_t N, template <class> class Traits = DefaultPtrTraits, class Index = int64_t>
-struct TensorAccessor {
-  typename Traits<T>::PtrType start;
-  Index lengths[N], steps[N];
-
-  EMULATOR_BOTH Index size(Index dim) const { return lengths[dim]; }
-  EMULATOR_BOTH Index stride(Index dim) const { return steps[dim]; }
-  EMULATOR_BOTH T* data() const { return start; }
-  EMULATOR_BOTH decltype(auto) operator[](Index index) const {
-    if constexpr (N == 1) {
-      return start[index * steps[0]];
-    } else {
-      TensorAccessor<T, N - 1, Traits, Index> row{start + index * steps[0]};
-      for (size_t i = 1; i < N; ++i) row.lengths[i - 1] = lengths[i], row.steps[i - 1] = steps[i];
-      return row;
-    }
-  }
-};
-#define EMULATOR_ACCESSOR(Index, ...) \
-  template <class T, size_t N, template <class> class Traits = DefaultPtrTraits, class I = Index> __VA_ARGS__
-EMULATOR_ACCESSOR(int64_t, using GenericPackedTensorAccessor = TensorAccessor<T, N, Traits, I>;)
-EMULATOR_ACCESSOR(int32_t, using PackedTensorAccessor32 = TensorAccessor<T, N, Traits, I>;)
-EMULATOR_ACCESSOR(int64_t, using PackedTensorAccessor64 = TensorAccessor<T, N, Traits, I>;)
-
 class Tensor {
  public:
   Tensor() = default;
@@ -88,8 +60,8 @@ class Tensor {
     return held;
   }
 
-  IntArrayRef sizes() const { return python().attribute("shape").as<IntArrayRef>(); }
-  IntArrayRef strides() const { return ask<IntArrayRef>("stride"); }
+  const IntArrayRef& sizes() const { return kept(ask<IntArrayRef>("size")); }
+  const IntArrayRef& strides() const { return kept(ask<IntArrayRef>("stride")); }
   int64_t size(int64_t dim) const { return ask<int64_t>("size", dim); }
   int64_t stride(int64_t dim) const { return ask<int64_t>("stride", dim); }
   int64_t dim() const { return ask<int64_t>("dim"); }
@@ -127,15 +99,16 @@ class Tensor {
   template <class T> T* mutable_data_ptr() const { return data_ptr<T>(); }
   template <class T> const T* const_data_ptr() const { return data_ptr<T>(); }
 
-  EMULATOR_ACCESSOR(int64_t, auto accessor() const) {
-    TORCH_CHECK(dim() == N, "TensorAccessor expected ", N, " dims but tensor has ", dim());
-    TensorAccessor<T, N, Traits, I> made{data_ptr<T>()};
-    for (size_t i = 0; i < N; ++i) made.lengths[i] = size(i), made.steps[i] = stride(i);
-    return made;
+#define EMULATOR_ACCESSOR(name, ...)                                                              \
+  template <class T, size_t N, template <class> class Traits = DefaultPtrTraits, class I = int64_t> \
+  auto name() const {                                                                             \
+    TORCH_CHECK(dim() == N, "TensorAccessor expected ", N, " dims but tensor has ", dim());       \
+    return __VA_ARGS__(data_ptr<T>(), sizes().data(), strides().data());                          \
   }
-  EMULATOR_ACCESSOR(int64_t, auto generic_packed_accessor() const) { return accessor<T, N, Traits, I>(); }
-  EMULATOR_ACCESSOR(int32_t, auto packed_accessor32() const) { return accessor<T, N, Traits, I>(); }
-  EMULATOR_ACCESSOR(int64_t, auto packed_accessor64() const) { return accessor<T, N, Traits, I>(); }
+  EMULATOR_ACCESSOR(accessor, TensorAccessor<T, N>)
+  EMULATOR_ACCESSOR(generic_packed_accessor, GenericPackedTensorAccessor<T, N, Traits, I>)
+  EMULATOR_ACCESSOR(packed_accessor32, PackedTensorAccessor32<T, N, Traits>)
+  EMULATOR_ACCESSOR(packed_accessor64, PackedTensorAccessor64<T, N, Traits>)
 
 #define EMULATOR_METHOD(name) \
   Tensor name(EMULATOR_PARAMETERS) const { return Tensor(emulator::bindings("call", python(), #name, a, b, c, d, e)); }
@@ -147,6 +120,13 @@ class Tensor {
  private:
   template <class T, class... A> T ask(const char* method, const A&... arguments) const {
     return python().attribute(method)(arguments...).template as<T>();
+  }
+
+  // Programs and accessors hold pointers into a tensor's sizes.
+  static const IntArrayRef& kept(IntArrayRef sizes) {
+    static auto& all = *new std::set<IntArrayRef>;
+    emulator::Gil gil;
+    return *all.insert(sizes).first;
   }
 
   emulator::Object held;
@@ -222,36 +202,3 @@ constexpr Dtype kU8 = kByte, kI8 = kChar, kI16 = kShort, kI32 = kInt, kI64 = kLo
 constexpr Dtype kF16 = kHalf, kF32 = kFloat, kF64 = kDouble;
 
 }  // namespace torch
-
-namespace emulator {
-template <c10::ScalarType> struct Element;
-#define EMULATOR_ELEMENT(name, python, T) template <> struct Element<c10::k##name> { using Type = T; };
-EMULATOR_DTYPES(EMULATOR_ELEMENT)
-}
-
-#define AT_DISPATCH_CASE(dtype, ...) \
-  case dtype: { using scalar_t = emulator::Element<dtype>::Type; return __VA_ARGS__(); }
-#define AT_DISPATCH_SWITCH(dtype, name, ...)                                   \
-  [&] {                                                                        \
-    switch (dtype) {                                                           \
-      __VA_ARGS__                                                              \
-      default: AT_ERROR('"', name, "\" not implemented for '", dtype, "'");    \
-    }                                                                          \
-  }()
-#define AT_DISPATCH_CASE_FLOATING_TYPES(...) \
-  AT_DISPATCH_CASE(c10::kDouble, __VA_ARGS__) AT_DISPATCH_CASE(c10::kFloat, __VA_ARGS__)
-#define AT_DISPATCH_FLOATING_TYPES(dtype, name, ...) \
-  AT_DISPATCH_SWITCH(dtype, name, AT_DISPATCH_CASE_FLOATING_TYPES(__VA_ARGS__))
-#define AT_DISPATCH_FLOATING_TYPES_AND(extra, dtype, name, ...)                \
-  AT_DISPATCH_SWITCH(dtype, name, AT_DISPATCH_CASE_FLOATING_TYPES(__VA_ARGS__) \
-                     AT_DISPATCH_CASE(extra, __VA_ARGS__))
-#define AT_DISPATCH_FLOATING_TYPES_AND2(first, second, dtype, name, ...)       \
-  AT_DISPATCH_SWITCH(dtype, name, AT_DISPATCH_CASE_FLOATING_TYPES(__VA_ARGS__) \
-                     AT_DISPATCH_CASE(first, __VA_ARGS__) AT_DISPATCH_CASE(second, __VA_ARGS__))
-#define AT_DISPATCH_CASE_INTEGRAL_TYPES(...)                                                        \
-  AT_DISPATCH_CASE(c10::kByte, __VA_ARGS__) AT_DISPATCH_CASE(c10::kChar, __VA_ARGS__)               \
-  AT_DISPATCH_CASE(c10::kShort, __VA_ARGS__) AT_DISPATCH_CASE(c10::kInt, __VA_ARGS__) AT_DISPATCH_CASE(c10::kLong, __VA_ARGS__)
-#define AT_DISPATCH_INTEGRAL_TYPES(dtype, name, ...) AT_DISPATCH_SWITCH(dtype, name, AT_DISPATCH_CASE_INTEGRAL_TYPES(__VA_ARGS__))
-#define AT_DISPATCH_ALL_TYPES(dtype, name, ...) \
-  AT_DISPATCH_SWITCH(dtype, name, AT_DISPATCH_CASE_INTEGRAL_TYPES(__VA_ARGS__) AT_DISPATCH_CASE_FLOATING_TYPES(__VA_ARGS__))
-#define AT_DISPATCH_FLOATING_TYPES_AND_HALF(...) AT_DISPATCH_FLOATING_TYPES_AND(c10::kHalf, __VA_ARGS__)

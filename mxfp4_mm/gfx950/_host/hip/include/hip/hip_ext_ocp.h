@@ -24,7 +24,7 @@ enum __amd_fp4_interpretation_t { __AMD_OCP_E2M1 };
 enum __amd_fp8_interpretation_t { __AMD_OCP_E4M3, __AMD_OCP_E5M2 };
 
 EMULATOR_BOTH float __amd_scale_to_float(__amd_scale_t scale) {
-  return emulator::bits_as<float>((scale + 127u & 0xff) << 23);
+  return __builtin_bit_cast(float, (scale + 127u & 0xff) << 23);
 }
 
 EMULATOR_BOTH unsigned char __amd_extract_fp4(__amd_fp4x2_storage_t pair, size_t index) {
