@@ -68,6 +68,7 @@ def test_only_the_runner_has_a_gpu(chip):
         lambda x: ThreadPoolExecutor(1).submit(torch.empty, 2, device="cuda").result(),
     ],
 )
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")
 def test_what_is_on_the_gpu_says_so(served, make):
     made = make(on_gpu(1.0, 2.0))
     assert (made.device, made.is_cuda, made.is_cpu) == (torch.device("cuda:0"), True, False)

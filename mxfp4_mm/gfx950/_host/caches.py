@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import functools
 import hashlib
 import logging
 import os
@@ -21,13 +22,15 @@ from unittest import mock
 import triton
 from triton.runtime.cache import FileCacheManager
 
-from .current import not_emulated, process_wide
+from .current import block, not_emulated, process_wide
 
 _UNWRITABLE = {
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
     *(errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENOENT),  # something else is in the way
 }
 _DIGEST = ".sha256"
+# A tuner's stored winner would spare an emulated run its checks, or mislead a real chip.
+_WINNER = ".autotune.json"
 
 
 def _digest(*files: Path) -> str:
@@ -46,11 +49,15 @@ class _CheckedCache(FileCacheManager):
     """Triton's cache, in which a file counts only if it matches the digest beside it."""
 
     def put(self, data: Any, filename: str, binary: bool = True) -> str:
+        if filename.endswith(_WINNER) and block():
+            return ""
         path: str = super().put(data, filename)
         super().put(_digest(Path(path)), filename + _DIGEST)
         return path
 
     def has_file(self, filename: str) -> bool:
+        if filename.endswith(_WINNER) and block():
+            return False
         return _is_whole(Path(self.cache_dir, filename + _DIGEST), Path(self.cache_dir, filename))
 
     def put_group(self, filename: str, group: dict[str, str]) -> str:
@@ -65,10 +72,13 @@ class _CheckedCache(FileCacheManager):
         return group if all(group.values()) else None
 
 
+@functools.cache
 def torchs_builder() -> Any:
     # Slow to import, and a GPU build of torch then warns that it has no GPU, which we know.
-    with mock.patch.object(logging.getLogger("torch.utils.cpp_extension"), "disabled", True):
-        from torch.utils import cpp_extension
+    log = logging.getLogger("torch.utils.cpp_extension")
+    log.addFilter(lambda record: "runtime is found" not in record.getMessage())
+    from torch.utils import cpp_extension
+
     return cpp_extension
 
 
@@ -99,10 +109,11 @@ def checked_caches() -> Iterator[None]:
                 (folder / _DIGEST).write_text(_digest(*_products(folder)))
         return real_import(name, path, *rest)
 
-    manager = triton.knobs.cache.manager_class or _CheckedCache
+    knobs = triton.knobs.cache
+    in_use.callback(setattr, knobs, "manager_class", knobs.manager_class or triton.knobs.env)
+    knobs.manager_class = _CheckedCache
     with (
         in_use,
-        mock.patch.object(type(triton.knobs.cache), "manager_class", manager),
         mock.patch.multiple(
             builder, _get_build_directory=build_folder, _import_module_from_library=import_built
         ),

@@ -30,6 +30,8 @@ class Block:
     visible: bool = False
     """Whether the chip is a GPU named "cuda", with memory apart from the host's."""
     on_eager: Callable[[], object] = lambda: None
+    on_error: Callable[[BaseException], object] = lambda error: None
+    """Is given what `defer` is, for a program that never returns to Python."""
 
 
 class _Thread(threading.local):
@@ -122,6 +124,8 @@ def not_emulated(message: str) -> NotEmulated:
 
 def defer(error: BaseException) -> None:
     """Keeps an exception that cannot unwind through C++ until Python has control again."""
+    for open_block in _open:
+        open_block.on_error(error)
     thread.deferred = thread.deferred or error
 
 

@@ -50,16 +50,19 @@ def reachable(span: Span) -> bool:
     return not is_visible() or getattr(span.storage(), _ATTRIBUTE, Place.HOST) is not Place.HOST
 
 
-def saved_location(storage: torch.UntypedStorage) -> str | None:
-    """For `torch.save`, as `restored` is for `torch.load`."""
+def _saved_location(storage: torch.UntypedStorage) -> str | None:
     return "cuda:0" if getattr(storage, _ATTRIBUTE, None) is Place.GPU else None
 
 
-def restored(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+def _restored(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
     if not (location.startswith("cuda") and is_visible()):
         return None
     setattr(storage, _ATTRIBUTE, Place.GPU)
     return storage
+
+
+# For `torch.save` and `torch.load`, ahead of torch's own rule for the CPU.
+torch.serialization.register_package(9, _saved_location, _restored)
 
 
 def tensors_in(*values: object) -> list[torch.Tensor]:

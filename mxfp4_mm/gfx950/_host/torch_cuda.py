@@ -1,18 +1,22 @@
-"""`torch.cuda` on a machine whose one GPU is the emulated chip."""
+"""`torch.cuda` on a machine whose one GPU is the emulated chip.
+
+We answer in place of torch's C++, so its own Python does the rest. Only its classes need ours.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, ClassVar, NoReturn
 from unittest import mock
 
 import torch
 
-from . import current, placement, queues
+from . import current, queues
 from .torch_device import PROPERTIES
 
 _ACTIVITIES = {torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA}
@@ -33,7 +37,7 @@ class _Incomplete:
 class Stream(_Incomplete):
     _REAL = torch.cuda.Stream
     device = torch.device("cuda", 0)
-    device_index = 0
+    device_index, device_type = 0, 1
 
     def __init__(self, device: object = None, priority: int = 0, **_: object) -> None:
         self.priority = priority
@@ -42,7 +46,7 @@ class Stream(_Incomplete):
 
     def __enter__(self) -> Stream:
         self._outer.append(queues.selected.stream)
-        _select(self)
+        _select(self.cuda_stream)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -170,22 +174,14 @@ def _current_stream(device: object = None) -> Stream:
     return ExternalStream(queues.selected.stream)
 
 
-def _select(stream: Stream) -> None:
-    queues.selected.stream = stream.cuda_stream
+def _select(stream_id: int, **_: int) -> None:
+    queues.selected.stream = stream_id
 
 
-def _set_device(device: int | str | torch.device | None) -> None:
-    index = device if device is None or isinstance(device, int) else torch.device(device).index
-    if index is not None and index > 0:
+def _exchange_device(index: int) -> int:
+    if index > 0:
         raise RuntimeError("HIP error: invalid device ordinal")
-
-
-class _Device(nullcontext[None]):
-    """A class, because torch asks whether its arguments are instances of it."""
-
-    def __init__(self, device: int | str | torch.device | None) -> None:
-        _set_device(device)
-        super().__init__()
+    return 0
 
 
 def _lack(what: str) -> NoReturn:
@@ -196,10 +192,19 @@ def _missing(*_: object, **__: object) -> NoReturn:
     _lack("this part of torch.cuda")
 
 
+def _asker() -> str:
+    return str(sys._getframe(2).f_globals.get("__name__"))
+
+
+def _lazy_init() -> None:
+    """torch's C++ calls this too, before it would use a real GPU."""
+    if not _asker().startswith("torch.cuda"):
+        _missing()
+
+
 def _missing_native(name: str) -> NoReturn:
-    """torch's own modules ask for these names to learn how it was built, and do without them."""
-    asker = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-    if name.startswith("_cuda_") and asker not in ("torch", "triton"):
+    """torch's other modules ask for these names to learn how it was built, and do without them."""
+    if name.startswith("_cuda_") and not re.match(r"triton\b|torch\b(?!\.cuda)", _asker()):
         _lack(f"torch._C.{name}")
     raise AttributeError(f"module 'torch._C' has no attribute {name!r}")
 
@@ -208,37 +213,18 @@ def _answer(value: object) -> Any:
     return lambda *_, **__: value
 
 
-_NO_EFFECT = (
-    *("init", "empty_cache", "ipc_collect", "reset_peak_memory_stats", "_sleep"),
-    *("set_per_process_memory_fraction", "set_sync_debug_mode"),
-)
-# The emulator keeps no pool of memory, so it has no statistics of one.
-_MEMORY_IN_USE = ("memory_allocated", "memory_reserved", "max_memory_allocated")
+_MEMORY = _answer((PROPERTIES.total_memory, PROPERTIES.total_memory))
 _REPLACEMENTS = {
-    **dict.fromkeys(_NO_EFFECT, _answer(None)),
-    **dict.fromkeys(_MEMORY_IN_USE, _answer(0)),
-    "is_available": _answer(True),
-    "is_initialized": _answer(True),
-    "initial_seed": torch.initial_seed,
-    "is_bf16_supported": _answer(True),
-    "device_count": _answer(1),
-    "current_device": _answer(0),
-    "set_device": _set_device,
-    "device": _Device,
-    "device_of": _answer(nullcontext()),
-    "get_arch_list": lambda: [PROPERTIES.gcnArchName],
-    "get_device_name": _answer(PROPERTIES.name),
-    "get_device_properties": _answer(PROPERTIES),
-    "get_device_capability": _answer((PROPERTIES.major, PROPERTIES.minor)),
-    "mem_get_info": _answer((PROPERTIES.total_memory, PROPERTIES.total_memory)),
-    "manual_seed": lambda seed: torch.default_generator.manual_seed(seed),
-    "manual_seed_all": lambda seed: torch.default_generator.manual_seed(seed),
-    "get_rng_state": lambda device=None: torch.get_rng_state(),
-    "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
+    "_initialized": True,
+    "_cached_device_count": 1,
+    "default_generators": (torch.default_generator,),
+    "_lazy_init": _lazy_init,
+    "_exchange_device": _exchange_device,
+    "_maybe_exchange_device": _exchange_device,
+    "_get_device_properties": _answer(PROPERTIES),
+    "mem_get_info": _MEMORY,
     "Stream": Stream,
     "ExternalStream": ExternalStream,
-    "stream": lambda stream: stream or nullcontext(),
-    "set_stream": _select,
     "current_stream": _current_stream,
     "default_stream": lambda device=None: ExternalStream(queues.DEFAULT),
     "Event": Event,
@@ -247,55 +233,48 @@ _REPLACEMENTS = {
     "graph_pool_handle": lambda: (0, queues.new_handle()),
     "is_current_stream_capturing": lambda: _current_stream().is_capturing(),
     "make_graphed_callables": _missing,
-    "caching_allocator_alloc": _missing,
-    "_lazy_init": _missing,  # which all that is not listed here calls first
 }
-
-
-# torch.accelerator's names for the same functions.
-_ACCELERATOR = {
-    **{name: it for name, it in _REPLACEMENTS.items() if name in torch.accelerator.__all__},
-    "current_accelerator": _answer(torch.device("cuda")),
-    "current_device_index": _answer(0),
-    "set_device_index": _set_device,
-    "device_index": _Device,
-    "synchronize": lambda device=None: queues.synchronize(),
-}
-
-
-# What programs call in torch._C, to save time on the host.
+_NO_EFFECT = """
+    _cuda_emptyCache _cuda_ipc_collect _cuda_resetPeakMemoryStats _cuda_resetAccumulatedMemoryStats
+    _cuda_setMemoryFraction _cuda_set_sync_debug_mode _cuda_sleep _cuda_clearCublasWorkspaces
+    _cuda_tunableop_enable _set_blas_preferred_backend
+"""
 _NATIVE = {
-    "_cuda_getCurrentRawStream": lambda device: queues.selected.stream,
-    "_cuda_getDevice": _answer(0),
-    "_cuda_synchronize": queues.synchronize,
-    "_cuda_clearCublasWorkspaces": _answer(None),
-    "_cuda_tunableop_enable": _answer(None),
-    "_set_blas_preferred_backend": _answer(None),
+    **dict.fromkeys(_NO_EFFECT.split(), _answer(None)),
     "_set_sdp_use_math": _answer(None),  # it stands in for the kernels that only GPUs have
+    "_cuda_getDeviceCount": _answer(1),
+    "_cuda_getArchFlags": _answer(PROPERTIES.gcnArchName),
+    "_cuda_getDevice": _answer(0),
+    "_cuda_setDevice": _exchange_device,
+    "_cuda_getCurrentRawStream": lambda device: queues.selected.stream,
+    "_cuda_setStream": _select,
+    "_cuda_synchronize": queues.synchronize,
+    "_cuda_memoryStats": _answer({}),  # the emulator keeps no pool of memory
+    "_accelerator_isAllocatorInitialized": _answer(False),
+    "_accelerator_getAccelerator": _answer(torch.device("cuda")),
+    "_accelerator_getDeviceIndex": _answer(0),
+    "_accelerator_setDeviceIndex": _exchange_device,
+    "_accelerator_exchangeDevice": _exchange_device,
+    "_accelerator_maybeExchangeDevice": _exchange_device,
+    "_accelerator_getMemoryInfo": _MEMORY,
+    "_accelerator_getStream": _current_stream,
+    "_accelerator_setStream": lambda stream: _select(stream.cuda_stream),
+    "_accelerator_synchronizeDevice": lambda device: queues.synchronize(),
     "__getattr__": _missing_native,
 }
-# Those of torch.cuda.memory, which has its own reference to `_lazy_init`.
-_MEMORY = {name: it for name, it in _REPLACEMENTS.items() if hasattr(torch.cuda.memory, name)}
 
 
 @current.process_wide
 def available() -> Iterator[None]:
-    locations = [
-        (0, placement.saved_location, placement.restored),
-        *torch.serialization._package_registry,
-    ]
     with (
-        mock.patch.object(torch.serialization, "_package_registry", locations),
-        # The profiler then records the host alone, and does not fall back on CUDA's events.
-        mock.patch.object(torch.autograd.profiler, "_supported_activities", _answer(_ACTIVITIES)),
-        mock.patch.multiple(torch.cuda, **_REPLACEMENTS),
-        mock.patch.multiple(torch.accelerator, **_ACCELERATOR),
+        mock.patch.multiple(torch._C, create=True, **_NATIVE),
+        mock.patch.multiple(torch.cuda, create=True, **_REPLACEMENTS),
         mock.patch.multiple(torch.cuda.graphs, CUDAGraph=CUDAGraph, graph=_graph),
         mock.patch.multiple(torch.cuda.streams, Stream=Stream, Event=Event),
         mock.patch.object(torch.cuda.nvtx, "_nvtx", mock.Mock()),  # marks for a profiler
+        # The profiler then records the host alone, and does not fall back on CUDA's events.
+        mock.patch.object(torch.autograd.profiler, "_supported_activities", _answer(_ACTIVITIES)),
         mock.patch.multiple(torch.version, hip=_HIP_VERSION, cuda=None),
         mock.patch.object(torch, "Generator", _Generator),
-        mock.patch.multiple(torch.cuda.memory, **_MEMORY),
-        mock.patch.multiple(torch._C, create=True, **_NATIVE),
     ):
         yield

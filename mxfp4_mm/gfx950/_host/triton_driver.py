@@ -19,7 +19,6 @@ from triton.backends.amd.compiler import HIPBackend
 from triton.backends.compiler import GPUTarget
 from triton.backends.driver import DriverBase
 from triton.compiler.errors import CompileTimeAssertionFailure
-from triton.runtime.autotuner import Autotuner
 from triton.runtime.cache import get_cache_manager
 
 from .. import _hardware
@@ -243,8 +242,6 @@ def driver() -> Iterator[None]:
         mock.patch.object(type(triton.runtime.driver), "_active", active, create=True),
         current.replacing(triton.testing, do_bench=_benchmark, do_bench_cudagraph=_benchmark),
         current.replacing(triton.JITFunction, _do_compile=_compile),
-        # A stored winner would mislead a real chip, and spare a later run its checks.
-        current.replacing(Autotuner, check_disk_cache=lambda _, key, configs, tune: tune()),
         current.replacing(HIPBackend, parse_options=_options),
     ):
         yield

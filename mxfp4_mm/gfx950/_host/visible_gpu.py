@@ -17,7 +17,7 @@ from .cuda_tensors import named_cuda
 from .hip import commands, extensions
 from .operations import Operations
 
-_real_start = threading.Thread.start
+_real_start, _real_fake_of = threading.Thread.start, FakeTensorConverter.from_real_tensor
 
 
 @contextmanager
@@ -31,16 +31,20 @@ def visible_gpu(*, on_eager: Callable[[], object] = lambda: None) -> Iterator[No
     block = current.block()
     if block is None:
         raise RuntimeError("visible_gpu() works only inside emulate()")
-    with (
-        mock.patch.multiple(block, visible=True, on_eager=on_eager),
-        _dispatching(),
-        autocast.kernels(),
-        torch_cuda.available(),
-        commands.installed(),
-        extensions.as_on_rocm(),
-        _nothing_compiled(),
-    ):
-        yield
+    before = block.visible, block.on_eager
+    block.visible, block.on_eager = True, on_eager
+    try:
+        with (
+            _dispatching(),
+            autocast.kernels(),
+            torch_cuda.available(),
+            commands.installed(),
+            extensions.as_on_rocm(),
+            _nothing_compiled(),
+        ):
+            yield
+    finally:
+        block.visible, block.on_eager = before
 
 
 @contextmanager
@@ -72,25 +76,22 @@ def threads_inherit() -> Iterator[None]:
 
 @current.process_wide
 def _nothing_compiled() -> Iterator[None]:
-    # A fake tensor that is really on "cuda" would abort the process in its backward pass.
-    fake_of = FakeTensorConverter.from_real_tensor
-    with (
-        mock.patch.object(FakeTensorConverter, "from_real_tensor", _as_cpu_tensors()(fake_of)),
-        mock.patch.object(torch, "compile", _uncompiled),
-        mock.patch.multiple(torch.jit, script=_unscripted, trace=_unscripted),
-    ):
-        yield
+    def fake_of(*args: Any, **kwargs: Any) -> Any:
+        """A fake tensor that is really on "cuda" would abort the process in its backward pass."""
+        with torch._C.DisableTorchFunction():
+            return _real_fake_of(*args, **kwargs)
 
-
-@contextmanager
-def _as_cpu_tensors() -> Iterator[None]:
-    with torch._C.DisableTorchFunction():
-        yield
-
-
-def _unscripted(model: Any, *_: Any, **__: Any) -> Any:
-    """TorchScript calls torch's operations from C++, where no tensor says "cuda"."""
-    return model
+    # TorchScript calls torch's operations from C++, where no tensor says "cuda".
+    jit = torch.jit._state._enabled
+    scripted, jit.enabled = jit.enabled, False
+    try:
+        with (
+            mock.patch.object(FakeTensorConverter, "from_real_tensor", fake_of),
+            mock.patch.object(torch, "compile", _uncompiled),
+        ):
+            yield
+    finally:
+        jit.enabled = scripted
 
 
 def _uncompiled(model: Callable[..., Any] | None = None, **_: Any) -> Any:

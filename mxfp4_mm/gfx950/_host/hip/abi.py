@@ -9,7 +9,7 @@ import typing
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
-from .. import current
+from .. import current, queues
 from ..placement import unseen
 
 Word = Annotated[int, ctypes.c_size_t]
@@ -52,9 +52,10 @@ last_errors: dict[int, Status] = {}  # by thread: one of C++ loses its `local` b
 callbacks: dict[str, Any] = {}
 
 
-def export(*aliases: str) -> Callable[[_Function], _Function]:
+def export(*aliases: str, blocking: str = "") -> Callable[[_Function], _Function]:
     """Gives C the function, under its own name and the aliases. Its annotations are its C types.
     Parameters that do not matter here are left off its end, which the calling convention allows.
+    `blocking` names its forms that lack the last parameter, a stream, and take the default one.
 
     A `KernelFault` or other exception is raised once Python has control again. C sees success,
     as it does when a real GPU faults later.
@@ -77,8 +78,11 @@ def export(*aliases: str) -> Callable[[_Function], _Function]:
                 current.defer(error)
                 return Status.SUCCESS
 
-        callback = ctypes.CFUNCTYPE(ctypes.c_size_t, *map(_c_type, hints.values()))(call)
-        callbacks.update(dict.fromkeys((function.__name__, *aliases), callback))
+        types = [ctypes.c_size_t, *map(_c_type, hints.values())]
+        for name in (function.__name__, *aliases):
+            callbacks[name] = ctypes.CFUNCTYPE(*types)(call)
+        for name in blocking.split():
+            callbacks[name] = ctypes.CFUNCTYPE(*types[:-1])(lambda *it: call(*it, queues.DEFAULT))
         return function
 
     return register
@@ -102,6 +106,10 @@ def write(address: int, value: float, c_type: Any = ctypes.c_size_t) -> None:
 
 class Handles(dict[int, Any]):
     """Objects by the numbers that C knows them by."""
+
+    def add(self, value: object) -> int:
+        self[handle := queues.new_handle()] = value
+        return handle
 
     def __missing__(self, handle: int) -> Any:
         raise HipError(Status.INVALID_HANDLE)

@@ -30,7 +30,7 @@ def host_object(name: str, source: bytes, flags: Flags, level: str = "0") -> byt
         options += [*flags.includes, f"-O{level}", "-mf16c", "-U__F16C__"]
         toolchain.clang(scratch, *options, "-c", path, "-o", "host.o")
 
-    with _reporting():
+    with reporting():
         folder = toolchain.cached((_recipe({name: source}, flags), level), ["host.o"], make)
     return (folder / "host.o").read_bytes()
 
@@ -55,7 +55,7 @@ def _linked(objects: Sequence[bytes], product: str, *options: str | Path) -> Pat
             (scratch / name).write_bytes(content)
         toolchain.zig(scratch, "ld.lld", *names, *options, "-o", product)
 
-    with _reporting():
+    with reporting():
         digests = [hashlib.sha256(content).digest() for content in objects]
         return toolchain.cached((digests, options), [product], make) / product
 
@@ -69,7 +69,7 @@ def listing(name: str, source: bytes, flags: Flags, beside: Mapping[str, bytes])
         searching = replace(flags, folders=(folder, *flags.folders))
         device_code.compile_to_listing(scratch, path, searching, "device.s")
 
-    with _reporting():
+    with reporting():
         folder = toolchain.cached(("listing", _recipe(sources, flags)), ["device.s"], make)
     return (folder / "device.s").read_bytes()
 
@@ -91,7 +91,7 @@ def _keep(sources: Mapping[str, bytes], scratch: Path, folder: Path) -> list[Pat
 
 
 @contextmanager
-def _reporting() -> Iterator[None]:
+def reporting() -> Iterator[None]:
     try:
         yield
     except toolchain.ToolError as error:

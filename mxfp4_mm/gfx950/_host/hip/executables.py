@@ -11,7 +11,6 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
-from unittest import mock
 
 from ..._fault import BuildFailure, KernelFault
 from .. import current
@@ -49,10 +48,12 @@ def run(code: bytes, arguments: Sequence[str]) -> NoReturn:
 
     for number in (signal.SIGINT, signal.SIGPIPE):
         signal.signal(number, signal.SIG_DFL)
-    with mock.patch.object(current, "defer", stop):
-        library = runtime.load(build.library([code], runtime.path(), program=True))
-        if not hasattr(library, "main"):
-            raise current.recorded(BuildFailure(f"{arguments[0]} has no function main"))
-        words = (ctypes.c_char_p * (len(arguments) + 1))(*map(os.fsencode, arguments))
-        libc.exit(library.main(len(arguments), words, ctypes.c_void_p.in_dll(libc, "environ")))
+    block = current.block()
+    assert block
+    block.on_error = stop
+    library = runtime.load(build.library([code], runtime.path(), program=True))
+    if not hasattr(library, "main"):
+        raise current.recorded(BuildFailure(f"{arguments[0]} has no function main"))
+    words = (ctypes.c_char_p * (len(arguments) + 1))(*map(os.fsencode, arguments))
+    libc.exit(library.main(len(arguments), words, ctypes.c_void_p.in_dll(libc, "environ")))
     raise AssertionError("exit returned")

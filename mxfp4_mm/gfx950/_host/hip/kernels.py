@@ -9,7 +9,7 @@ import torch
 
 from ... import _hardware
 from ..._kernel import Kernel
-from .. import current, queues
+from .. import current
 from . import images, modules
 from .abi import Dim3, Handles, HipError, Status, Unsigned, Word, export, read_word, write
 from .modules import Module, Sizes
@@ -19,11 +19,6 @@ _BUFFER, _BUFFER_SIZE, _END = 1, 2, 3  # the keys of a launch's `extra`
 _modules = Handles()
 _functions = Handles()  # (module, symbol), by a launch stub's address or a handle
 _variables: dict[int, tuple[Module, str]] = {}  # by the address of the host's copy
-
-
-def _add(table: Handles, value: object) -> int:
-    table[handle := queues.new_handle()] = value
-    return handle
 
 
 def kernel_of(function: int) -> Kernel:
@@ -36,7 +31,7 @@ def kernel_of(function: int) -> Kernel:
 
 @export("__hipRegisterFatBinary")
 def _register_binary(wrapper: Word) -> int:
-    return _add(_modules, Module(lambda: ctypes.string_at(read_word(wrapper + 8))))
+    return _modules.add(Module(lambda: ctypes.string_at(read_word(wrapper + 8))))
 
 
 @export("__hipRegisterFunction")
@@ -71,29 +66,6 @@ def hipModuleLaunchKernel(
     extra: Word,
 ) -> None:
     _launch(function, (x, y, z), (width, height, depth), lds, stream, arguments, extra)
-
-
-@export()
-def hipExtModuleLaunchKernel(
-    function: Word,
-    x: Unsigned,
-    y: Unsigned,
-    z: Unsigned,
-    width: Unsigned,
-    height: Unsigned,
-    depth: Unsigned,
-    lds: Word,
-    stream: Word,
-    arguments: Word,
-    extra: Word,
-) -> None:
-    """Its grid counts threads, not workgroups."""
-    if not width * height * depth:
-        raise HipError(Status.INVALID_CONFIGURATION)
-    if x % width or y % height or z % depth:
-        raise current.not_emulated("the emulator launches no partial workgroups")
-    grid = x // width, y // height, z // depth
-    _launch(function, grid, (width, height, depth), lds, stream, arguments, extra)
 
 
 def _launch(
@@ -141,12 +113,12 @@ def _load(module_at: int, code: bytes) -> None:
         module.kernels  # noqa: B018  # read now, to refuse it now
     except ValueError:
         raise HipError(Status.INVALID_IMAGE) from None
-    write(module_at, _add(_modules, module))
+    write(module_at, _modules.add(module))
 
 
 def triton_function(binary: bytes, symbol: str) -> int:
     """A handle with which C++ can launch a kernel that Triton has loaded."""
-    return _add(_functions, (Module(lambda: binary), symbol))
+    return _functions.add((Module(lambda: binary), symbol))
 
 
 @export()
@@ -168,7 +140,7 @@ def variable(shadow: int) -> torch.Tensor:
 def hipModuleGetFunction(function_at: Word, module: Word, symbol: bytes) -> None:
     if symbol.decode() not in _modules[module].kernels:
         raise HipError(Status.NOT_FOUND)
-    write(function_at, _add(_functions, (_modules[module], symbol.decode())))
+    write(function_at, _functions.add((_modules[module], symbol.decode())))
 
 
 @export()

@@ -90,37 +90,22 @@ def _fill(to: int, item: bytes, items: int, stream: int) -> None:
     _queue(stream, count, work)
 
 
-@export("hipMemsetD8Async")
+@export("hipMemsetD8Async", blocking="hipMemset hipMemsetD8")
 def hipMemsetAsync(to: Word, byte: int, count: Word, stream: Word) -> None:
     _fill(to, bytes([byte & 0xFF]), count, stream)
 
 
-@export("hipMemsetD8")
-def hipMemset(to: Word, byte: int, count: Word) -> None:
-    hipMemsetAsync(to, byte, count, queues.DEFAULT)
-
-
-@export()
+@export(blocking="hipMemsetD16")
 def hipMemsetD16Async(to: Word, value: int, count: Word, stream: Word) -> None:
     _fill(to, bytes(ctypes.c_int16(value)), count, stream)
 
 
-@export()
-def hipMemsetD16(to: Word, value: int, count: Word) -> None:
-    hipMemsetD16Async(to, value, count, queues.DEFAULT)
-
-
-@export()
+@export(blocking="hipMemsetD32")
 def hipMemsetD32Async(to: Word, value: int, count: Word, stream: Word) -> None:
     _fill(to, bytes(ctypes.c_int32(value)), count, stream)
 
 
-@export()
-def hipMemsetD32(to: Word, value: int, count: Word) -> None:
-    hipMemsetD32Async(to, value, count, queues.DEFAULT)
-
-
-@export("hipMemcpyWithStream")
+@export("hipMemcpyWithStream", blocking="hipMemcpy")
 def hipMemcpyAsync(to: Word, source: Word, count: Word, kind: int, stream: Word) -> None:
     to_device, from_device = _ON_DEVICE.get(kind, (False, False))
 
@@ -131,11 +116,6 @@ def hipMemcpyAsync(to: Word, source: Word, count: Word, kind: int, stream: Word)
         current.device().submit_operation("hipMemcpy", count, count)
 
     _queue(stream, count, work)
-
-
-@export()
-def hipMemcpy(to: Word, source: Word, count: Word, kind: int) -> None:
-    hipMemcpyAsync(to, source, count, kind, queues.DEFAULT)
 
 
 @export()
@@ -155,25 +135,15 @@ def _in_variable(symbol: int, count: int, offset: int) -> int:
     return variable.data_ptr() + offset
 
 
-@export()
+@export(blocking="hipMemcpyToSymbol")
 def hipMemcpyToSymbolAsync(
     symbol: Word, source: Word, count: Word, offset: Word, kind: int, stream: Word
 ) -> None:
     hipMemcpyAsync(_in_variable(symbol, count, offset), source, count, kind, stream)
 
 
-@export()
-def hipMemcpyToSymbol(symbol: Word, source: Word, count: Word, offset: Word, kind: int) -> None:
-    hipMemcpyToSymbolAsync(symbol, source, count, offset, kind, queues.DEFAULT)
-
-
-@export()
+@export(blocking="hipMemcpyFromSymbol")
 def hipMemcpyFromSymbolAsync(
     to: Word, symbol: Word, count: Word, offset: Word, kind: int, stream: Word
 ) -> None:
     hipMemcpyAsync(to, _in_variable(symbol, count, offset), count, kind, stream)
-
-
-@export()
-def hipMemcpyFromSymbol(to: Word, symbol: Word, count: Word, offset: Word, kind: int) -> None:
-    hipMemcpyFromSymbolAsync(to, symbol, count, offset, kind, queues.DEFAULT)

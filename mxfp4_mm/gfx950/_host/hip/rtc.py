@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..._fault import BuildFailure
-from .. import queues
 from . import build
 from .abi import Handles, Word, export, read_word, write
 from .sources import Flags
@@ -43,8 +42,7 @@ def hiprtcCreateProgram(
         zip(map(bytes.decode, _strings(names, count)), _strings(headers, count), strict=True)
     )
     file = Path((name or b"program").decode()).stem + ".hip"
-    _programs[handle := queues.new_handle()] = _Program(file, source, beside)
-    write(program_at, handle)
+    write(program_at, _programs.add(_Program(file, source, beside)))
 
 
 @export()

@@ -23,8 +23,7 @@ def emulator_current_stream() -> int:
 
 @export("hipEventCreateWithFlags")
 def hipEventCreate(event_at: Word) -> None:
-    _events[handle := queues.new_handle()] = queues.Event()
-    write(event_at, handle)
+    write(event_at, _events.add(queues.Event()))
 
 
 @export()
@@ -68,14 +67,12 @@ def hipStreamEndCapture(stream: Word, graph_at: Word) -> None:
     if (graph := queues.capturing(stream)) is None:
         raise HipError(Status.INVALID_VALUE)
     graph.end()
-    _graphs[handle := queues.new_handle()] = graph
-    write(graph_at, handle)
+    write(graph_at, _graphs.add(graph))
 
 
 @export("hipGraphInstantiateWithFlags")
 def hipGraphInstantiate(executable_at: Word, graph: Word) -> None:
-    _graphs[handle := queues.new_handle()] = _graphs[graph]
-    write(executable_at, handle)
+    write(executable_at, _graphs.add(_graphs[graph]))
 
 
 @export()

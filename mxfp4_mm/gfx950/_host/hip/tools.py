@@ -6,11 +6,9 @@ import os
 import re
 import shlex
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
-from ..._fault import BuildFailure
 from .. import current
 from . import build, executables, runtime, toolchain
 from .sources import Flags
@@ -76,7 +74,7 @@ def hipcc(words: Sequence[str], folder: Path) -> str:
 
 
 def linker(words: Sequence[str], folder: Path) -> str:
-    with _reporting():
+    with build.reporting():
         toolchain.zig(folder, "ld.lld", *words)
     return ""
 
@@ -89,7 +87,7 @@ def _assemble(words: Sequence[str], folder: Path) -> str:
     files = [word for word in _inputs(words) if word.endswith((*_ASSEMBLY_SUFFIXES, ".o"))]
     objects: list[str | Path] = [file for file in files if file.endswith(".o")]
     options = [word for word in words if word not in (*files, "-shared")]
-    with tempfile.TemporaryDirectory() as scratch, _reporting():
+    with tempfile.TemporaryDirectory() as scratch, build.reporting():
         for index, source in enumerate(file for file in files if not file.endswith(".o")):
             objects.append(output if "-c" in words else Path(scratch, f"{index}.o"))
             toolchain.zig(folder, "clang", *options, "-nogpulib", "-c", source, "-o", objects[-1])
@@ -100,11 +98,3 @@ def _assemble(words: Sequence[str], folder: Path) -> str:
 
 def _inputs(words: Sequence[str]) -> list[str]:
     return [word for before, word in zip(("", *words), words, strict=False) if before != "-o"]
-
-
-@contextmanager
-def _reporting() -> Iterator[None]:
-    try:
-        yield
-    except toolchain.ToolError as error:
-        raise current.recorded(BuildFailure(f"the gfx950 build failed:\n{error}")) from None

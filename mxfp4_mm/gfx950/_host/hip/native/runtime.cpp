@@ -58,24 +58,14 @@ hipError_t hipMemGetInfo(size_t* free, size_t* total) {
   return *free = *total = TOTAL_MEMORY, hipSuccess;
 }
 
-hipError_t hipMemcpyHtoDAsync(hipDeviceptr_t to, const void* from, size_t n, hipStream_t stream) {
-  return hipMemcpyAsync(to, from, n, hipMemcpyHostToDevice, stream);
-}
-hipError_t hipMemcpyDtoHAsync(void* to, hipDeviceptr_t from, size_t n, hipStream_t stream) {
-  return hipMemcpyAsync(to, from, n, hipMemcpyDeviceToHost, stream);
-}
-hipError_t hipMemcpyDtoDAsync(hipDeviceptr_t to, hipDeviceptr_t from, size_t n, hipStream_t stream) {
-  return hipMemcpyAsync(to, from, n, hipMemcpyDeviceToDevice, stream);
-}
-hipError_t hipMemcpyHtoD(hipDeviceptr_t to, const void* from, size_t n) {
-  return hipMemcpyHtoDAsync(to, from, n, nullptr);
-}
-hipError_t hipMemcpyDtoH(void* to, hipDeviceptr_t from, size_t n) {
-  return hipMemcpyDtoHAsync(to, from, n, nullptr);
-}
-hipError_t hipMemcpyDtoD(hipDeviceptr_t to, hipDeviceptr_t from, size_t n) {
-  return hipMemcpyDtoDAsync(to, from, n, nullptr);
-}
+#define COPIES(name, From, kind)                                                         \
+  hipError_t name##Async(void* to, From* from, size_t n, hipStream_t stream) {          \
+    return hipMemcpyAsync(to, from, n, kind, stream);                                   \
+  }                                                                                     \
+  hipError_t name(void* to, From* from, size_t n) { return hipMemcpy(to, from, n, kind); }
+COPIES(hipMemcpyHtoD, const void, hipMemcpyHostToDevice)
+COPIES(hipMemcpyDtoH, void, hipMemcpyDeviceToHost)
+COPIES(hipMemcpyDtoD, void, hipMemcpyDeviceToDevice)
 
 hipError_t hipMallocPitch(void** pointer, size_t* pitch, size_t width, size_t height) {
   return *pitch = (width + 255) / 256 * 256, hipMalloc(pointer, *pitch * height);
@@ -89,6 +79,15 @@ hipError_t hipMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t 
 hipError_t hipMemcpy2D(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width,
                        size_t height, hipMemcpyKind kind) {
   return hipMemcpy2DAsync(to, to_pitch, from, from_pitch, width, height, kind, nullptr);
+}
+
+// Its grid counts threads, not workgroups.
+hipError_t hipExtModuleLaunchKernel(hipFunction_t function, unsigned x, unsigned y, unsigned z, unsigned width,
+                                    unsigned height, unsigned depth, size_t lds, hipStream_t stream,
+                                    void** arguments, void** extra) {
+  if (!width || !height || !depth) return hipErrorInvalidConfiguration;
+  if (x % width || y % height || z % depth) return emulator_lacks("launches of partial workgroups");
+  return hipModuleLaunchKernel(function, x / width, y / height, z / depth, width, height, depth, lds, stream, arguments, extra);
 }
 
 hipError_t hipOccupancyMaxPotentialBlockSize(int* grid, int* block, const void* function, size_t lds, int limit) {
