@@ -89,7 +89,7 @@ class HostSide:
             try:
                 launch = Execution(dispatch, self.protected(), self._settings, [recorder]).run()
             except MemoryError as error:
-                raise _host.not_emulated(
+                raise _host.current.not_emulated(
                     f"this machine lacks the memory to emulate {dispatch.kernel.name}"
                 ) from error
             self._add(recorder.trace(), launch)

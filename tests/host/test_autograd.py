@@ -92,6 +92,35 @@ def test_an_operator_takes_the_kernel_of_its_device():
             operators.host_only(x.cuda())
 
 
+@pytest.mark.parametrize("key", ["CUDA", "AutogradCUDA"])
+def test_a_kernel_for_cuda_comes_before_one_for_all_devices(key):
+    with torch.library._scoped_library("autograd_test", "DEF") as library:
+        library.define("either(Tensor x) -> Tensor")
+        library.impl("either", lambda x: x + 1, "CompositeImplicitAutograd")
+        library.impl("either", lambda x: x + torch.tensor([2], device="cuda"), key)
+        either, x = torch.ops.autograd_test.either, torch.zeros(1)
+        assert (either(x).item(), either(x.cuda()).item()) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("sin", lambda x: x.sin()),
+        ("cos", lambda x: torch.autograd.grad(x.sin().sum(), x)[0]),
+        ("vstack", lambda x: torch.vstack([x])),  # torch composes it of others
+        ("eye", lambda x: torch.eye(1, device=x.device)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Warning only once", "ignore:.*autograd kernel was not")
+def test_a_program_can_replace_torchs_own_kernel_for_cuda(name, call):
+    usual = call(x := leaf(1)).item()
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(name, lambda *_, **__: torch.tensor([7.0], device="cuda"), "CUDA")
+        assert (call(x).item(), call(x).is_cuda) == (7, True)
+        assert call(x.cpu()).item() == usual
+    assert call(x).item() == usual
+
+
 def test_autocast_casts_as_on_a_gpu():
     x, weight = leaf(2, 4), leaf(4, 4)
     with torch.autocast("cuda", torch.bfloat16):

@@ -86,6 +86,7 @@ def test_the_host_has_memory_of_its_own(served):
     back = moved.cpu()
     moved.zero_()
     assert moved.cuda() is moved
+    assert repr(moved) == "tensor([0., 0.], device='cuda:0')"
     assert (x.is_cpu, x.tolist(), back.is_cpu, back.tolist()) == (True, [1, 1], True, [1, 1])
     assert torch.empty_like(moved, device="cpu").is_cpu
     with pytest.raises(RuntimeError, match="same device"):

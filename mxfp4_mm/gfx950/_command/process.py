@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from .._chip import DEFAULT_LIMIT, Chip, HostSide, opened
 from .._fault import BuildFailure, KernelFault, NotEmulated
-from .._host import visible_gpu
+from .._host.visible_gpu import visible_gpu
 from .._launch import Launch
 from .._timing import Estimate, Work
 from .journal import Journal

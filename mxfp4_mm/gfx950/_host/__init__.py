@@ -6,25 +6,9 @@ from contextlib import contextmanager
 
 from .._device import Device
 from . import cuda_tensors, current, pointers, torch_device, triton_driver
-from .caches import checked_caches, require_writable_caches
-from .current import not_emulated
+from .caches import checked_caches
 from .hip import abi, extensions
-from .hip.code_object import CodeObject, load_code_object
-from .hip.runtime import hip_runtime
-from .hip.toolchain import hip_compiler
-from .visible_gpu import threads_inherit, visible_gpu
-
-__all__ = [
-    "CodeObject",
-    "attached",
-    "checked_caches",
-    "hip_compiler",
-    "hip_runtime",
-    "load_code_object",
-    "not_emulated",
-    "require_writable_caches",
-    "visible_gpu",
-]
+from .visible_gpu import threads_inherit
 
 
 @contextmanager

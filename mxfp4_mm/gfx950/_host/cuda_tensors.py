@@ -16,7 +16,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from . import current, operations
-from .placement import Place, place_of, poison, put, shares_memory, tensors_in
+from .placement import (
+    Place,
+    any_on_gpu,
+    dispatched_as,
+    place_of,
+    poison,
+    put,
+    shares_memory,
+    tensors_in,
+)
 
 _ALLOCATORS = (
     *(torch.empty, torch.empty_like, torch.empty_strided),
@@ -48,7 +57,8 @@ class _CudaTensors(TorchFunctionMode):
             return func(*args, **kwargs)
         is_watched = types or torch._C._len_torch_dispatch_stack() > block.visible  # as by opcheck
         if not is_watched and (operator := operations.programs_own(func, args, kwargs)):
-            with self:  # torch would run the operator's Python code with this mode switched off
+            # torch would run the operator's Python code with this mode switched off.
+            with self, dispatched_as(any_on_gpu(*args, *kwargs.values())):
                 return torch._C._dispatch_call_boxed(operator._handle, *args, **kwargs)
         if block.visible and (answer := _answer(func, args, kwargs)) is not NotImplemented:
             return answer
@@ -102,6 +112,8 @@ def _answer(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not kwargs.get("force"):
             raise TypeError("can't convert cuda:0 device type tensor to numpy. Use .cpu()")
         return func(args[0].clone(), **kwargs)
+    if func is Tensor.__repr__:
+        return f"{func(*args, **kwargs)[:-1]}, device='cuda:0')"
     if func is Tensor.type and len(args) == 1 and not kwargs:
         return func(args[0]).replace("torch.", "torch.cuda.")
     return _ANSWERS_ON_GPU.get(func, NotImplemented)
@@ -139,7 +151,7 @@ def _place_named(device: Any) -> Place | None:
 
 def _placed(func: Any, args: list[Any], kwargs: dict[str, Any], destination: Place | None) -> Any:
     inputs, name = tensors_in(*args, *kwargs.values()), getattr(func, "__name__", "")
-    source = Place.GPU if any(place_of(it) is Place.GPU for it in inputs) else Place.HOST
+    source = Place.GPU if any_on_gpu(*inputs) else Place.HOST
     mixes = source is Place.GPU and any(it.ndim and place_of(it) is not source for it in inputs)
     if mixes and destination is None and name.partition(".")[0] not in _MIXING:
         raise RuntimeError(
@@ -147,14 +159,18 @@ def _placed(func: Any, args: list[Any], kwargs: dict[str, Any], destination: Pla
             "but found at least two devices, cuda:0 and cpu!"
         )
     if func in _CONVERSIONS and destination:
-        result = func(*args, **kwargs)
+        with dispatched_as(False):
+            result = func(*args, **kwargs)
         if (place_of(result), destination) in ((destination,) * 2, (Place.PINNED, Place.HOST)):
             return result
         return _Move.apply(result, destination)
     with operations.landing(destination, source):
         if getattr(func, "is_one_launch", False):
             return operations.run(name, func, args, kwargs, tensors_in(kwargs["out"]))
-        result = func(*args, **kwargs)
+        with dispatched_as(
+            source is Place.GPU and name not in _MIXING and operations.any_replaced()
+        ):
+            result = func(*args, **kwargs)
     if name != "__get__":  # some functions, such as `torch.tensor`, allocate unseen
         for tensor in tensors_in(result):
             if not shares_memory(tensor, inputs) and name != "grad":

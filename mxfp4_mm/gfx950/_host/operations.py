@@ -20,14 +20,25 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from . import current, queues
-from .placement import Place, place_of, poison, put, shares_memory, tensors_in, unseen
+from .placement import (
+    Place,
+    any_on_gpu,
+    dispatched_as,
+    poison,
+    put,
+    shares_memory,
+    tensors_in,
+    unseen,
+)
 
 _LACKED_BY_THE_CPU = re.compile(r"not implemented for '|from the 'CPU' backend")
 # On 16-bit floats, the CPU rounds these operations' inner sums, which a GPU keeps in float32.
 _SUMMED_NARROWLY = re.compile(
     r"torch\.(_log_softmax|nll_loss(2d)?_forward|native_(layer|group)_norm(_backward)?)"
 )
+_FOR_CUDA = re.compile(r"aten/.*/(Autograd)?CUDA")
 _READING_BACK = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_TORCHS_KERNELS = frozenset(torch.library._impls)
 
 landings: ContextVar[tuple[Place | None, Place]] = ContextVar("landing", default=(None, Place.HOST))
 
@@ -54,6 +65,11 @@ def programs_own(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> OpOv
     return func if func.name() in torch.library._defs or name in torch.library._defs else None
 
 
+def any_replaced() -> bool:
+    """Whether the program has given one of torch's own operators a kernel for "cuda"."""
+    return any(map(_FOR_CUDA.fullmatch, torch.library._impls - _TORCHS_KERNELS))
+
+
 class Operations(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -68,26 +84,48 @@ class Operations(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        with dispatched_as(False):
+            return self._compute(func, types, args, kwargs or {})
+
+    def _compute(self, func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         is_traced = torch._C._len_torch_dispatch_stack()  # as by fake tensors
         if is_traced or not isinstance(func, OpOverload) or not current.is_visible():
             return func(*args, **kwargs)
         if any(it.__torch_dispatch__ is not Tensor.__torch_dispatch__ for it in types):
             return NotImplemented  # the subclass goes first, and its own operations come back here
-        if programs_own(func, args, kwargs):
-            values = [*args, *kwargs.values()]
-            kinds = {it.type for it in values if isinstance(it, torch.device)}
-            for it in tensors_in(*values):
-                kinds.add("cuda" if place_of(it) is Place.GPU else "meta" if it.is_meta else "cpu")
-            key = "CUDA" if "cuda" in kinds else "Meta" if "meta" in kinds else "CPU"
-            with self, self._named_cuda():
-                return func.redispatch(DispatchKeySet(getattr(DispatchKey, key)), *args, **kwargs)
+        if key := _programs_kernel(func, args, kwargs):
+            if func.namespace == "aten" and "device" in kwargs:
+                kwargs["device"] = torch.device("cuda", 0)
+            with self, self._named_cuda(), landing(None, Place.HOST):
+                return func.redispatch(DispatchKeySet(key), *args, **kwargs)
         if torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         given = dict(zip((it.name for it in func._schema.arguments), args, strict=False)) | kwargs
         writes = [it for it in func._schema.arguments if it.alias_info and it.alias_info.is_write]
         written = tensors_in(*(given.get(it.name) for it in writes))
         return run(f"torch.{func.overloadpacket.__name__}", func, args, kwargs, written)
+
+
+def _programs_kernel(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> DispatchKey | None:
+    """The key under which the program has its own kernel for this call, if it has one."""
+    values = [*args, *kwargs.values()]
+    inputs = tensors_in(*values)
+    if programs_own(func, args, kwargs):
+        kinds = {it.type for it in values if isinstance(it, torch.device)}
+        if "cuda" in kinds or any_on_gpu(*inputs):
+            return DispatchKey.CUDA
+        is_meta = "meta" in kinds or any(it.is_meta for it in inputs)
+        return DispatchKey.Meta if is_meta else DispatchKey.CPU
+    name = f"{func.name().replace('::', '/')}/CUDA"
+    if name not in torch.library._impls or name in _TORCHS_KERNELS:
+        return None
+    stays = _place(inputs) is Place.GPU and (any_on_gpu(*inputs) or not inputs)
+    return DispatchKey.CUDA if stays else None
+
+
+def _place(inputs: Sequence[Tensor]) -> Place:
+    asked, usual = landings.get()
+    return asked or (Place.GPU if any_on_gpu(*inputs) else Place.HOST if inputs else usual)
 
 
 def run(
@@ -98,9 +136,8 @@ def run(
     written: Sequence[Tensor],
 ) -> Any:
     """Computes what the chip would do in one launch."""
-    inputs, (asked, usual) = tensors_in(*args, *kwargs.values()), landings.get()
-    on_gpu = any(place_of(it) is Place.GPU for it in inputs)
-    place = asked or (Place.GPU if on_gpu else Place.HOST if inputs else usual)
+    inputs = tensors_in(*args, *kwargs.values())
+    on_gpu, place = any_on_gpu(*inputs), _place(inputs)
 
     def call() -> tuple[Any, list[Tensor]]:
         try:

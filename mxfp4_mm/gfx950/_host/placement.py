@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
+from torch._C import DispatchKey, DispatchKeySet
 
 from .._hardware import POISON
 from .._span import Span
@@ -21,13 +22,21 @@ class Place(enum.Enum):
 
 # Views share a storage, and torch keeps a storage's Python object for as long as its memory.
 _ATTRIBUTE = "_emulated_place"
+_CUDA = DispatchKeySet(DispatchKey.CUDA).raw_repr()
 
 
 @contextmanager
 def unseen() -> Iterator[None]:
     """The emulator's own use of torch is not the program's."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), dispatched_as(False):
         yield
+
+
+def dispatched_as(cuda: bool) -> AbstractContextManager[object]:
+    """With `cuda`, the dispatcher chooses kernels as it would for tensors that are really there."""
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    included = DispatchKeySet.from_raw_repr(keys | _CUDA if cuda else keys & ~_CUDA)
+    return torch._C._ForceDispatchKeyGuard(included, torch._C._dispatch_tls_local_exclude_set())
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
@@ -63,6 +72,10 @@ def _restored(storage: torch.UntypedStorage, location: str) -> torch.UntypedStor
 
 # For `torch.save` and `torch.load`, ahead of torch's own rule for the CPU.
 torch.serialization.register_package(9, _saved_location, _restored)
+
+
+def any_on_gpu(*values: object) -> bool:
+    return any(place_of(it) is Place.GPU for it in tensors_in(*values))
 
 
 def tensors_in(*values: object) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Shows what kernels print. printing.ll has the device's side, and the buffer's layout."""
+"""Shows what kernels print. hip/native/printing.c has the device's side."""
 
 from __future__ import annotations
 
@@ -9,14 +9,11 @@ import struct
 import sys
 from collections import defaultdict
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from .._dispatch import Dispatch
 from .._span import Span
-
-LIBRARY = Path(__file__).with_suffix(".ll")
 
 _CAPACITY = 4 << 20
 _BUFFER_HEADER = struct.Struct("<QII")  # bytes asked for, messages begun, capacity

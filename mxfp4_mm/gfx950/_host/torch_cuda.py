@@ -5,7 +5,6 @@ We answer in place of torch's C++, so its own Python does the rest. Only its cla
 
 from __future__ import annotations
 
-import ctypes
 import re
 import sys
 import warnings
@@ -26,7 +25,7 @@ _HIP_VERSION = "7.1.25424"  # the runner's, and that of the headers in Triton 3.
 class _Incomplete:
     """What torch's own class has and its stand-in has not is a limit of ours."""
 
-    _REAL: ClassVar[type]
+    _REAL: ClassVar[Any]
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(self._REAL, name):
@@ -35,9 +34,12 @@ class _Incomplete:
 
 
 class Stream(_Incomplete):
-    _REAL = torch.cuda.Stream
+    _REAL: ClassVar[Any] = torch.cuda.Stream
     device = torch.device("cuda", 0)
     device_index, device_type = 0, 1
+    # These are plain Python in torch too.
+    __hash__, __repr__, _as_parameter_ = _REAL.__hash__, _REAL.__repr__, _REAL._as_parameter_
+    record_event, wait_event, wait_stream = _REAL.record_event, _REAL.wait_event, _REAL.wait_stream
 
     def __init__(self, device: object = None, priority: int = 0, **_: object) -> None:
         self.priority = priority
@@ -55,30 +57,12 @@ class Stream(_Incomplete):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Stream) and self.cuda_stream == other.cuda_stream
 
-    def __hash__(self) -> int:
-        return self.cuda_stream
-
     @property
     def stream_id(self) -> int:
         return self.cuda_stream
 
-    @property
-    def _as_parameter_(self) -> ctypes.c_void_p:
-        return ctypes.c_void_p(self.cuda_stream)
-
     def is_capturing(self) -> bool:
         return bool(queues.capturing(self.cuda_stream))
-
-    def record_event(self, event: Event | None = None) -> Event:
-        event = event or Event()
-        event.record(self)
-        return event
-
-    def wait_event(self, event: Event) -> None:
-        event.wait(self)
-
-    def wait_stream(self, stream: Stream) -> None:
-        self.wait_event(stream.record_event())
 
     def query(self) -> bool:
         return True

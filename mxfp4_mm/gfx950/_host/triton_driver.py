@@ -27,8 +27,9 @@ from .._dispatch import Dispatch
 from .._fault import BuildFailure, KernelFault
 from .._kernel import Kernel
 from .._span import Span
-from . import caches, current, placement, printing, queues
+from . import caches, current, placement, queues
 from .hip.kernels import kernel_of, triton_function
+from .hip.support import device_libraries
 from .launch import launch
 from .pointers import search
 from .torch_device import PROPERTIES
@@ -222,7 +223,7 @@ def _compile(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _options(backend: Any, options: dict[str, Any]) -> Any:
     # Triton links a library if an undefined function's name contains the library's.
-    libraries = {"printf": str(printing.LIBRARY), **dict(options.get("extern_libs") or {})}
+    libraries = {"printf": str(device_libraries()[0]), **dict(options.get("extern_libs") or {})}
     return _real_options(backend, {**options, "extern_libs": libraries})
 
 

@@ -14,7 +14,6 @@ from ..placement import unseen
 
 Word = Annotated[int, ctypes.c_size_t]
 """A pointer, a handle or a size."""
-Unsigned = Annotated[int, ctypes.c_uint]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -204,16 +204,6 @@ def call(owner: torch.Tensor | None, name: str, *values: Any) -> Any:
     return getattr(torch if owner is None else owner, name)(*positional, **named)
 
 
-def _slice(
-    tensor: torch.Tensor,
-    dim: int = 0,
-    start: int | None = None,
-    end: int | None = None,
-    step: int = 1,
-) -> torch.Tensor:
-    return tensor[(slice(None),) * (dim % tensor.ndim) + (slice(start, end, step),)]
-
-
 def _to(tensor: torch.Tensor, *flags: Any, **named: Any) -> torch.Tensor:
     if flags and isinstance(flags[0], torch.Tensor):
         return tensor.to(*flags)
@@ -238,6 +228,6 @@ _OURS: dict[str, Callable[..., Any]] = {
     "from_blob": from_blob,
     "index": lambda tensor, indices: tensor[_subscript(indices)],
     "index_put_": _index_put,
-    "slice": _slice,
+    "slice": torch.ops.aten.slice,
     "to": _to,
 }

@@ -9,7 +9,7 @@ _ALIASES = {
         torch/types.h ATen/ATen.h ATen/Tensor.h ATen/Functions.h ATen/core/Tensor.h ATen/Operators.h
         ATen/cuda/EmptyTensor.h ATen/hip/EmptyTensor.h c10/util/Optional.h
     """,
-    "emulator/errors.h": "c10/util/Exception.h c10/util/ArrayRef.h",
+    "emulator/errors.h": "c10/util/Exception.h",
     "emulator/bindings.h": """
         torch/extension.h torch/all.h torch/torch.h torch/library.h torch/python.h torch/script.h
         pybind11/pybind11.h pybind11/stl.h

@@ -11,8 +11,8 @@ from ... import _hardware
 from ..._kernel import Kernel
 from .. import current
 from . import images, modules
-from .abi import Dim3, Handles, HipError, Status, Unsigned, Word, export, read_word, write
-from .modules import Module, Sizes
+from .abi import Dim3, Handles, HipError, Status, Word, export, read_word, write
+from .modules import Module
 
 _BUFFER, _BUFFER_SIZE, _END = 1, 2, 3  # the keys of a launch's `extra`
 
@@ -44,38 +44,15 @@ def _register_variable(module: Word, shadow: Word, symbol: bytes) -> None:
     _variables[shadow] = _modules[module], symbol.decode()
 
 
-@export("hipLaunchCooperativeKernel", "hipExtLaunchKernel")
-def hipLaunchKernel(
-    function: Word, grid: Dim3, block: Dim3, arguments: Word, lds: Unsigned, stream: Word
-) -> None:
-    _launch(function, grid.sizes(), block.sizes(), lds, stream, arguments, 0)
-
-
 @export()
-def hipModuleLaunchKernel(
-    function: Word,
-    x: Unsigned,
-    y: Unsigned,
-    z: Unsigned,
-    width: Unsigned,
-    height: Unsigned,
-    depth: Unsigned,
-    lds: Unsigned,
-    stream: Word,
-    arguments: Word,
-    extra: Word,
-) -> None:
-    _launch(function, (x, y, z), (width, height, depth), lds, stream, arguments, extra)
-
-
-def _launch(
-    function: int, grid: Sizes, block: Sizes, lds: int, stream: int, arguments: int, extra: int
+def emulator_launch(
+    function: Word, grid: Dim3, block: Dim3, lds: Word, stream: Word, arguments: Word, extra: Word
 ) -> None:
     if current.has_deferred():  # a GPU runs nothing after a fault either
         return
     kernel = kernel_of(function)
     packed = _given_buffer(extra) if extra else _pack(kernel, arguments)
-    modules.run(kernel, grid, block, lds, stream, packed)
+    modules.run(kernel, grid.sizes(), block.sizes(), lds, stream, packed)
 
 
 def _pack(kernel: Kernel, addresses: int) -> bytes:

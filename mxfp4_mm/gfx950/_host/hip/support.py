@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from .. import printing
 from ..current import not_emulated
 from ..torch_device import PROPERTIES
 from .toolchain import AMD, NATIVE, SHARED, ToolError, cached, clang, device_clang, zig, zig_folder
@@ -30,7 +29,9 @@ def device_libraries() -> list[Path]:
     """Bitcode, in the order of linking: the first definition of a function wins."""
 
     def make(scratch: Path, _: Path) -> None:
-        device_clang(scratch, "-O0", "-emit-llvm", "-c", printing.LIBRARY, NATIVE / "settings.ll")
+        options = ("-Xclang", "-disable-llvm-passes", "-Xclang", "-mcode-object-version=none")
+        sources = NATIVE / "printing.c", NATIVE / "settings.ll"
+        device_clang(scratch, "-O1", *options, "-emit-llvm", "-c", *sources)
 
     own = _built("device libraries", ["printing.bc", "settings.bc"], make)
     return [own / "printing.bc", AMD / "lib/ocml.bc", AMD / "lib/ockl.bc", own / "settings.bc"]

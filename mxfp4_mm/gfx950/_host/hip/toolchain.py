@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.runtime.cache import get_cache_manager
 
-from .. import caches, printing
+from .. import caches
 from ..current import not_emulated
 from . import headers
 
@@ -141,7 +141,7 @@ def cached(recipe: object, products: Sequence[str], make: Callable[[Path, Path],
 def _fingerprint() -> str:
     """Changes with anything of ours or of the tools that goes into a build."""
     scripts = "toolchain build device_code rocm_back_end support sources headers"
-    files = [printing.LIBRARY, *(HERE / f"{name}.py" for name in scripts.split())]
+    files = [HERE / f"{name}.py" for name in scripts.split()]
     files += sorted(
         it for part in (HERE / "include", NATIVE) for it in part.rglob("*") if it.is_file()
     )

@@ -21,6 +21,7 @@ static hipError_t only_device(int index) { return index ? hipErrorInvalidDevice 
 extern "C" {
 
 hipError_t emulator_kernel_facts(const void* function, KernelFacts*);
+hipError_t emulator_launch(const void* function, dim3 grid, dim3 block, size_t lds, hipStream_t, void** arguments, void** extra);
 hipError_t emulator_lacks(const char* what);
 
 void __hipUnregisterFatBinary(void*) {}
@@ -79,6 +80,17 @@ hipError_t hipMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t 
 hipError_t hipMemcpy2D(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width,
                        size_t height, hipMemcpyKind kind) {
   return hipMemcpy2DAsync(to, to_pitch, from, from_pitch, width, height, kind, nullptr);
+}
+
+hipError_t hipLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments, size_t lds, hipStream_t stream) {
+  return emulator_launch(function, grid, block, unsigned(lds), stream, arguments, nullptr);
+}
+#define SAME_AS(name, other) asm(".globl " #name "\n" #name " = " #other);
+SAME_AS(hipLaunchCooperativeKernel, hipLaunchKernel) SAME_AS(hipExtLaunchKernel, hipLaunchKernel)
+
+hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned x, unsigned y, unsigned z, unsigned width, unsigned height,
+                                 unsigned depth, unsigned lds, hipStream_t stream, void** arguments, void** extra) {
+  return emulator_launch(function, {x, y, z}, {width, height, depth}, lds, stream, arguments, extra);
 }
 
 // Its grid counts threads, not workgroups.

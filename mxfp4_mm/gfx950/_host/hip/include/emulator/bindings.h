@@ -83,8 +83,8 @@ template <class Function> PyObject* for_python(Function function) {
 template <class Result, class... A>
 PyObject* call_with_list(const std::function<Result(A...)>* function, PyObject* list) {
   return for_python([&] {
-    auto values = Object::share(list).as<std::tuple<std::decay_t<A>...>>();
-    const auto call = [&](auto&... value) -> Result { return (*function)(std::forward<A>(value)...); };
+    auto values = Object::share(list).as<std::tuple<typename Owner<std::decay_t<A>>::Type...>>();
+    const auto call = [&](auto&... value) -> Result { return (*function)(static_cast<A>(value)...); };
     if constexpr (std::is_void_v<Result>) return std::apply(call, values), Object::none();
     else return Object::of(std::apply(call, values));
   });

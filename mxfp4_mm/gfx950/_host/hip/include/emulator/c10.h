@@ -94,7 +94,13 @@ using InferenceMode = Guard;
 
 namespace emulator {
 
-template <class T> struct Convert<c10::ArrayRef<T>> : Convert<std::vector<T>> {};
+// What holds an argument's value during a call.
+template <class T> struct Owner { using Type = T; };
+
+template <class T> struct Convert<c10::ArrayRef<T>> {
+  static Object to_python(c10::ArrayRef<T> items) { return list_of(items); }
+};
+template <class T> struct Owner<c10::ArrayRef<T>> { using Type = std::vector<T>; };
 
 template <> struct Convert<c10::ScalarType> {
   static Object to_python(c10::ScalarType type) { return bindings("dtype", c10::toString(type)); }

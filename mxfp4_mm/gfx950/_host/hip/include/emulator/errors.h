@@ -1,11 +1,11 @@
-// The stand-ins for the two headers that keep torch's dtypes and accessors from standing alone.
+// The stand-in for torch's errors, without which its dtypes and accessors need no library.
 #pragma once
 
 #include <c10/macros/Macros.h>
 
 #include <iostream>
 #include <sstream>
-#include <vector>
+#include <stdexcept>
 
 namespace c10 {
 
@@ -17,29 +17,14 @@ template <class... Parts> std::string str(const Parts&... parts) {
   return text.str();
 }
 
-// Unlike torch's, it owns its items.
-template <class T> struct ArrayRef : std::vector<T> {
-  using std::vector<T>::vector;
-  ArrayRef(const std::vector<T>& items) : std::vector<T>(items) {}
-  ArrayRef(const T* items, size_t count) : std::vector<T>(items, items + count) {}
-  std::vector<T> vec() const { return *this; }
-  bool equals(const ArrayRef& other) const { return vec() == other.vec(); }
-};
-using IntArrayRef = ArrayRef<int64_t>;
-
-inline std::ostream& operator<<(std::ostream& out, const IntArrayRef& sizes) {
-  out << '[';
-  for (size_t i = 0; i < sizes.size(); ++i) out << (i ? ", " : "") << sizes[i];
-  return out << ']';
+[[noreturn]] inline void fail(const std::string& why, const char* condition) {
+  throw Error(why.empty() ? str("Expected ", condition, " to be true, but got false.") : why);
 }
 
 }  // namespace c10
 
-#define TORCH_CHECK(condition, ...)                                                             \
-  if (!(condition)) {                                                                           \
-    const std::string why = c10::str("", ##__VA_ARGS__);                                        \
-    throw c10::Error(why.empty() ? "Expected " #condition " to be true, but got false." : why); \
-  }
+#define TORCH_CHECK(condition, ...) \
+  if (!(condition)) { c10::fail(c10::str("", ##__VA_ARGS__), #condition); }
 #define TORCH_CHECK_EQ(x, y) TORCH_CHECK((x) == (y))
 #define TORCH_CHECK_NE(x, y) TORCH_CHECK((x) != (y))
 #define TORCH_CHECK_LT(x, y) TORCH_CHECK((x) < (y))
@@ -49,6 +34,7 @@ inline std::ostream& operator<<(std::ostream& out, const IntArrayRef& sizes) {
 #define TORCH_CHECK_INDEX TORCH_CHECK
 #define TORCH_CHECK_NOT_IMPLEMENTED TORCH_CHECK
 #define TORCH_INTERNAL_ASSERT TORCH_CHECK
+#define TORCH_INTERNAL_ASSERT_DEBUG_ONLY(...)
 #define AT_ASSERT TORCH_CHECK
 #define AT_ASSERTM TORCH_CHECK
 #define AT_ERROR(...) throw c10::Error(c10::str(__VA_ARGS__))

@@ -60,8 +60,8 @@ class Tensor {
     return held;
   }
 
-  const IntArrayRef& sizes() const { return kept(ask<IntArrayRef>("size")); }
-  const IntArrayRef& strides() const { return kept(ask<IntArrayRef>("stride")); }
+  IntArrayRef sizes() const { return kept("size"); }
+  IntArrayRef strides() const { return kept("stride"); }
   int64_t size(int64_t dim) const { return ask<int64_t>("size", dim); }
   int64_t stride(int64_t dim) const { return ask<int64_t>("stride", dim); }
   int64_t dim() const { return ask<int64_t>("dim"); }
@@ -122,11 +122,11 @@ class Tensor {
     return python().attribute(method)(arguments...).template as<T>();
   }
 
-  // Programs and accessors hold pointers into a tensor's sizes.
-  static const IntArrayRef& kept(IntArrayRef sizes) {
-    static auto& all = *new std::set<IntArrayRef>;
+  // An IntArrayRef owns nothing.
+  IntArrayRef kept(const char* method) const {
+    static auto& all = *new std::set<std::vector<int64_t>>;
     emulator::Gil gil;
-    return *all.insert(sizes).first;
+    return *all.insert(ask<std::vector<int64_t>>(method)).first;
   }
 
   emulator::Object held;
