@@ -40,7 +40,7 @@ def test_a_build_fails_as_ours_or_the_programs(chip, build, source, kind, messag
 @pytest.mark.parametrize(
     ("line", "kind", "message"),
     [
-        ("x.cumsum(0);", NotEmulated, "cumsum"),
+        ("x.cumprod(0);", NotEmulated, "cumprod"),
         ("using namespace torch::autograd;", NotEmulated, "autograd"),
         ("x.is_contiguos();", BuildFailure, "did you mean 'is_contiguous'"),
         ("x.data_ptr<__hip_bfloat16>();", BuildFailure, "at::BFloat16"),

@@ -14,7 +14,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -23,6 +23,9 @@ import triton
 from triton.runtime.cache import FileCacheManager
 
 from .current import block, not_emulated, process_wide
+
+# Each cache goes by its variable. Triton's also holds the emulator's HIP builds.
+KERNELS, _EXTENSIONS = "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR"
 
 _UNWRITABLE = {
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
@@ -93,7 +96,7 @@ def checked_caches() -> Iterator[None]:
     real_folder, real_import = builder._get_build_directory, builder._import_module_from_library
 
     def build_folder(*args: Any, **kwargs: Any) -> str:
-        with _writing_extensions():
+        with writing(_EXTENSIONS):
             folders.add(folder := Path(real_folder(*args, **kwargs)))
             lock = in_use.enter_context(open(f"{folder}.lock", "w"))  # noqa: SIM115
             with suppress(BlockingIOError):  # whoever is using the folder has checked it
@@ -121,40 +124,26 @@ def checked_caches() -> Iterator[None]:
         yield
 
 
-def writing_kernels() -> AbstractContextManager[None]:
-    """Triton's cache, which also holds the emulator's HIP builds."""
-    return _writing(triton.knobs.cache.dir, "TRITON_CACHE_DIR")
-
-
-def _writing_extensions() -> AbstractContextManager[None]:
-    return _writing(_extensions_folder(), "TORCH_EXTENSIONS_DIR")
-
-
 def require_writable_caches() -> None:
     """Raises `NotEmulated` unless Triton's cache and that of torch's extensions can be written."""
-    require_writable_kernels()
-    with _writing_extensions():
-        _try_writing(_extensions_folder())
+    require_writable(KERNELS)
+    require_writable(_EXTENSIONS)
 
 
-def require_writable_kernels() -> None:
-    with writing_kernels():
-        _try_writing(triton.knobs.cache.dir)
-
-
-def _try_writing(folder: str) -> None:
-    os.makedirs(folder, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()
-
-
-def _extensions_folder() -> str:
-    return os.environ.get("TORCH_EXTENSIONS_DIR") or torchs_builder().get_default_build_root()
+def require_writable(cache: str) -> None:
+    with writing(cache) as folder:
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
 
 
 @contextmanager
-def _writing(folder: str, variable: str) -> Iterator[None]:
+def writing(cache: str) -> Iterator[str]:
+    """Gives the cache's folder."""
+    folder = triton.knobs.cache.dir
+    if cache == _EXTENSIONS:
+        folder = os.environ.get(cache) or torchs_builder().get_default_build_root()
     try:
-        yield
+        yield folder
     except OSError as error:
         # The error names a file in the folder, a parent that could not be made, or nothing.
         paths = [os.path.abspath(path) for path in (folder, error.filename or folder)]
@@ -162,5 +151,5 @@ def _writing(folder: str, variable: str) -> Iterator[None]:
             raise
         raise not_emulated(
             f"the cache folder {folder} cannot be written ({error.strerror}): "
-            f"set {variable} to one that can"
+            f"set {cache} to one that can"
         ) from None

@@ -210,7 +210,7 @@ _real_compile, _real_options = triton.JITFunction._do_compile, HIPBackend.parse_
 
 def _compile(function: Any, *args: Any, **kwargs: Any) -> Any:
     try:
-        with caches.writing_kernels():
+        with caches.writing(caches.KERNELS):
             return _real_compile(function, *args, **kwargs)
     except (CompileTimeAssertionFailure, KernelFault, MemoryError):
         raise  # a static assertion is how a kernel tells the autotuner to skip a configuration

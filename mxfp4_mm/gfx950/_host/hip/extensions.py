@@ -40,7 +40,7 @@ def _build(options: dict[str, Any], files: list[Path]) -> Any:
         chosen = flags if name.endswith(DEVICE_SUFFIXES) else host_flags
         return build.host_object(name, hipify(text), chosen)
 
-    caches.require_writable_kernels()  # or each thread would put that on the chip's record
+    caches.require_writable(caches.KERNELS)  # or each thread would put that on the chip's record
     with ThreadPoolExecutor(2) as pool:
         objects = list(pool.map(compiled, *zip(*sources, strict=True)))
     path = build.library(objects, runtime.path())

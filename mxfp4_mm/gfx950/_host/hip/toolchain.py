@@ -126,7 +126,7 @@ def cached(recipe: object, products: Sequence[str], make: Callable[[Path, Path],
     It lies in Triton's cache, which takes each file from the scratch folder atomically.
     """
     key = (recipe, triton.knobs.cache.dir, str(zig_folder()), _fingerprint())
-    with caches.writing_kernels():
+    with caches.writing(caches.KERNELS):
         cache = get_cache_manager(hashlib.sha256(repr(key).encode()).hexdigest())
         if not all(map(cache.get_file, products)):
             with tempfile.TemporaryDirectory() as scratch:

@@ -16,6 +16,7 @@
 
 #include <ATen/Dispatch.h>
 #include <ATen/core/TensorAccessor.h>
+#include <c10/core/DeviceType.h>
 
 // Programs count on these coming with torch's headers.
 #include <algorithm>
@@ -33,14 +34,12 @@ namespace c10 {
 using std::nullopt;
 using std::optional;
 
-enum class DeviceType { CPU, CUDA, HIP = CUDA };
-constexpr DeviceType kCPU = DeviceType::CPU, kCUDA = DeviceType::CUDA, kHIP = DeviceType::HIP;
 using DeviceIndex = int8_t;
 
 // There is one GPU.
 class Device {
  public:
-  Device(DeviceType type, DeviceIndex = 0) : kind(type) {}
+  Device(DeviceType type, DeviceIndex = 0) : kind(type == kHIP ? kCUDA : type) {}
   Device(const std::string& name) : kind(name == "cpu" ? kCPU : kCUDA) {}
   Device(const char* name) : Device(std::string(name)) {}
   DeviceType type() const { return kind; }

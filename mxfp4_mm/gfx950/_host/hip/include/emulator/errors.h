@@ -32,6 +32,7 @@ template <class... Parts> std::string str(const Parts&... parts) {
 #define TORCH_CHECK_GT(x, y) TORCH_CHECK((x) > (y))
 #define TORCH_CHECK_GE(x, y) TORCH_CHECK((x) >= (y))
 #define TORCH_CHECK_INDEX TORCH_CHECK
+#define TORCH_CHECK_VALUE TORCH_CHECK
 #define TORCH_CHECK_NOT_IMPLEMENTED TORCH_CHECK
 #define TORCH_INTERNAL_ASSERT TORCH_CHECK
 #define TORCH_INTERNAL_ASSERT_DEBUG_ONLY(...)

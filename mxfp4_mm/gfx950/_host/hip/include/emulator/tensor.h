@@ -34,15 +34,16 @@ template <> struct Convert<Argument> {
   DO(clamp) DO(clamp_max) DO(clamp_min) DO(clone) DO(div) DO(exp) DO(exp2) DO(flatten) DO(floor)   \
   DO(gather) DO(index_select) DO(log2) DO(matmul) DO(maximum) DO(mean) DO(minimum) DO(mm) DO(mul)  \
   DO(narrow) DO(neg) DO(permute) DO(repeat_interleave) DO(reshape) DO(round) DO(select) DO(slice)  \
-  DO(squeeze) DO(sub) DO(sum) DO(t) DO(transpose) DO(unsqueeze)
+  DO(squeeze) DO(sub) DO(sum) DO(t) DO(transpose) DO(unsqueeze) DO(addmm) DO(argmax) DO(cumsum)    \
+  DO(log) DO(pow) DO(relu) DO(rsqrt) DO(sigmoid) DO(softmax) DO(sqrt) DO(tanh) DO(tril) DO(triu)
 #define EMULATOR_METHODS(DO)                                                                       \
   DO(add_) DO(contiguous) DO(copy_) DO(cpu) DO(cuda) DO(detach) DO(expand) DO(fill_) DO(mul_)      \
   DO(new_empty) DO(new_full) DO(new_ones) DO(new_zeros) DO(repeat) DO(resize_) DO(to) DO(type_as)  \
-  DO(index) DO(index_put_) DO(view) DO(view_as) DO(zero_)
+  DO(index) DO(index_put_) DO(view) DO(view_as) DO(zero_) DO(clamp_) DO(div_) DO(sub_)
 #define EMULATOR_FUNCTIONS(DO)                                                                     \
   DO(arange) DO(cat) DO(constant_pad_nd) DO(empty) DO(empty_like) DO(empty_strided) DO(full)       \
   DO(full_like) DO(ones) DO(ones_like) DO(rand) DO(randn) DO(stack) DO(tensor) DO(where) DO(zeros) \
-  DO(zeros_like)
+  DO(zeros_like) DO(eye) DO(randint)
 
 namespace at {
 
@@ -82,6 +83,7 @@ class Tensor {
   ScalarType dtype() const { return scalar_type(); }
   bool is_cuda() const { return emulator::bindings("is_cuda", python()).as<bool>(); }
   bool is_cpu() const { return !is_cuda(); }
+  Device type() const { return device(); }
   Device device() const { return is_cuda() ? kCUDA : kCPU; }
   DeviceIndex get_device() const { return device().index(); }
   TensorOptions options() const { return TensorOptions(dtype()).device(device()); }
@@ -94,6 +96,7 @@ class Tensor {
     TORCH_CHECK(wanted == dtype(), "expected scalar type ", wanted, " but found ", dtype());
     return static_cast<T*>(data_ptr());
   }
+  template <class T> T* data() const { return data_ptr<T>(); }
   void* mutable_data_ptr() const { return data_ptr(); }
   const void* const_data_ptr() const { return data_ptr(); }
   template <class T> T* mutable_data_ptr() const { return data_ptr<T>(); }
@@ -162,10 +165,13 @@ EMULATOR_FUNCTIONS(EMULATOR_FUNCTION)
 EMULATOR_OPERATIONS(EMULATOR_OPERATION)
 EMULATOR_INTO(add) EMULATOR_INTO(matmul) EMULATOR_INTO(mm) EMULATOR_INTO(sum)
 
-inline Tensor operator+(const Tensor& x, emulator::Argument y) { return x.add(y); }
-inline Tensor operator-(const Tensor& x, emulator::Argument y) { return x.sub(y); }
-inline Tensor operator*(const Tensor& x, emulator::Argument y) { return x.mul(y); }
-inline Tensor operator/(const Tensor& x, emulator::Argument y) { return x.div(y); }
+#define EMULATOR_SIGN(sign, name, reflected)                                                               \
+  inline Tensor operator sign(const Tensor& x, emulator::Argument y) { return x.name(y); }                \
+  template <class T, class = std::enable_if_t<std::is_arithmetic_v<T>>>                                    \
+  Tensor operator sign(T x, const Tensor& y) { return Tensor(y.python().attribute(reflected)(x)); }        \
+  inline Tensor operator sign##=(const Tensor& x, emulator::Argument y) { return x.name##_(y); }
+EMULATOR_SIGN(+, add, "__radd__") EMULATOR_SIGN(-, sub, "__rsub__") EMULATOR_SIGN(*, mul, "__rmul__") EMULATOR_SIGN(/, div, "__rtruediv__")
+inline Tensor operator-(const Tensor& x) { return x.neg(); }
 
 inline Tensor from_blob(void* data, EMULATOR_PARAMETERS) {
   return Tensor(emulator::bindings("call", emulator::Object::none(), "from_blob", size_t(data), a, b, c));
