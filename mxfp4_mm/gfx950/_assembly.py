@@ -21,6 +21,7 @@ from ._instruction import Instruction, parse
 from ._kernel import Code, Kernel, Segment, byte_tensor
 
 _LABEL = re.compile(r"([\w.$]+):")
+_QUOTED_LABEL = re.compile(r'^("[^"\n]+"):', re.MULTILINE)
 _FILE = re.compile(r'^\s*\.file\s+(\d+)\s+"([^"]*)"(?:\s+"([^"]*)")?', re.MULTILINE)
 _TYPE = re.compile(r"\.type\s+([\w.$]+),\s*@(object|function)")
 _SECTION = re.compile(r"^\s*(?:\.section\s+)?\.(rodata|data\.rel\.ro|data|bss|text)\b", re.M)
@@ -41,6 +42,9 @@ def read_kernels(listing: str) -> dict[str, Kernel]:
 
 class _Listing:
     def __init__(self, text: str) -> None:
+        # A function that Triton does not inline has its constants in its name, which needs quotes.
+        for quoted in _QUOTED_LABEL.findall(text):
+            text = text.replace(quoted, re.sub(r"\W", lambda it: f"${ord(it[0]):x}", quoted[1:-1]))
         self.text = text
         self._variables: dict[str, Segment] = {}
 

@@ -3,6 +3,7 @@
 import io
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -95,6 +96,18 @@ def test_the_host_has_memory_of_its_own(served):
         moved.numpy()
     with pytest.raises(ValueError, match="out cannot be accessed from Triton"):
         double[(1,)](moved, x)
+
+
+def test_triton_takes_anything_with_an_address(served):
+    x, out = on_gpu(1.0, 2.0, 3.0), on_gpu(0.0, 0.0)
+
+    def shifted(by):
+        return SimpleNamespace(dtype=x.dtype, data_ptr=lambda: x.data_ptr() + by)
+
+    double[(1,)](shifted(4), triton.reinterpret(out, tl.float32))
+    assert out.tolist() == [4, 6]
+    with pytest.raises(KernelFault, match="offset 12 of x"):
+        double[(1,)](shifted(8), out)
 
 
 def test_a_grid_that_the_chip_cannot_count_is_refused(served):

@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.driver import DriverBase
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.cache import get_cache_manager
+from triton.runtime.jit import TensorWrapper
 
 from .. import _hardware
 from .._assembly import read_kernels
@@ -78,12 +79,9 @@ class _Launcher:
         pointers = []
         # The slots left over are Triton's scratch pointers, which stay null, and hidden arguments.
         for (name, kind, value), slot in zip(leaves, kernel.arguments, strict=False):
-            if kind.startswith("*") and hasattr(value, "data_ptr"):
-                span = _span(name, value)
-                pointers.append((slot.offset, name, span))
-                value = span.start
-            elif kind.startswith("*") and value and (found := search(value)):
-                pointers.append((slot.offset, name, found))
+            if kind.startswith("*") and value is not None:
+                value, span = _pointer(name, value)
+                pointers += [(slot.offset, name, span)] if span else []
             packed[slot.offset : slot.offset + slot.size] = _pack(kind, value, slot.size)
         if x * y * z:
             dispatch = Dispatch(
@@ -113,15 +111,19 @@ def _leaves(name: str, kind: Any, value: Any) -> Iterator[tuple[str, str, Any]]:
         yield name, kind, value
 
 
-def _span(name: str, value: Any) -> Span:
-    tensor = value if isinstance(value, torch.Tensor) else value.base  # triton.reinterpret
+def _pointer(name: str, value: Any) -> tuple[int, Span | None]:
+    """Triton takes an address, or anything that has `data_ptr`."""
+    tensor = value.base if isinstance(value, TensorWrapper) else value
+    if not isinstance(tensor, torch.Tensor):
+        address = value.data_ptr() if hasattr(value, "data_ptr") else value
+        return address, search(address) if address else None
     with torch._C.DisableTorchFunction():
         if not tensor.is_cpu:
             raise ValueError(f"{name} is on {tensor.device}, but the emulator takes CPU tensors")
         span = Span.of(tensor)
     if span.size and not placement.reachable(span):
         raise ValueError(f"Pointer argument {name} cannot be accessed from Triton (cpu tensor?)")
-    return span
+    return span.start, span
 
 
 def _pack(kind: str, value: Any, size: int) -> bytes:

@@ -91,7 +91,7 @@ def _wait(op: Operands) -> Run:
     return _nothing(op)
 
 
-@decodes(Unit.SCALAR, "s_trap", "s_sethalt")
+@decodes(Unit.CONTROL, "s_trap", "s_sethalt")
 def _trap(op: Operands) -> Run:
     def run(waves: Waves) -> None:
         raise Violation("trap", "the kernel stopped itself, as a failed assertion does")
