@@ -76,7 +76,6 @@ class HostSide:
         self._chip = chip
         self._estimates = estimates
         self._stopwatch = Stopwatch()
-        self.executes = chip._execute
         self._settings = Settings(chip._instruction_limit, chip._keep_going, self.warn)
 
     def submit(self, dispatch: Dispatch) -> None:

@@ -12,10 +12,6 @@ from ._timing import Mark
 
 
 class Device(Protocol):
-    @property
-    def executes(self) -> bool:
-        """False if kernels are only built."""
-
     def submit(self, dispatch: Dispatch) -> None:
         """Runs a kernel to its end. A fault is raised, and is for the caller to record."""
 

@@ -3,7 +3,7 @@
 import importlib.util
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from mxfp4_mm._evaluator.runner import aiter as aiter_package
@@ -18,15 +18,10 @@ __all__ = ["Served", "check_aiter", "emulated", "on_gpu"]
 @contextmanager
 def emulated(aiter: Path | None) -> Iterator[Served]:
     """Inside `emulate()`, makes the process look like the runner. `aiter` is a checkout of it."""
-    require_writable_caches()  # now, since an entry may answer a failed `mkdir` with a fallback
     with (
-        serving() as served,
+        _modules(aiter_package.provided(aiter, run_binaries=True)) as served,
         visible_gpu(on_eager=lambda: served.stand_ins.add("torch.compile")),
         rocm.in_place(),
-        _utils(),
-        problem.official_names(),
-        aiter_package.provided(aiter, run_binaries=True),
-        packages.missing_ones_are_limits(),
     ):
         yield served
 
@@ -34,23 +29,23 @@ def emulated(aiter: Path | None) -> Iterator[Served]:
 @contextmanager
 def on_gpu(aiter: Path | None) -> Iterator[Served]:
     """On a real GPU, adds `utils`, and AITER unless it is installed and no checkout is given."""
-    require_writable_caches()
     installed = aiter is None and importlib.util.find_spec("aiter")
-    with (
-        checked_caches(),
-        serving() as served,
-        _utils(),
-        problem.official_names(),
-        nullcontext() if installed else aiter_package.provided(aiter, run_binaries=False),
-        packages.missing_ones_are_limits(),
-    ):
+    provided = nullcontext() if installed else aiter_package.provided(aiter, run_binaries=False)
+    with _modules(provided) as served, checked_caches():
         yield served
 
 
 @contextmanager
-def _utils() -> Iterator[None]:
+def _modules(aiter: AbstractContextManager[None]) -> Iterator[Served]:
+    require_writable_caches()  # now, since an entry may answer a failed `mkdir` with a fallback
     sys.modules["utils"] = utils
     try:
-        yield
+        with (
+            serving() as served,
+            problem.official_names(),
+            aiter,
+            packages.missing_ones_are_limits(),
+        ):
+            yield served
     finally:
         sys.modules.pop("utils", None)

@@ -6,6 +6,7 @@ import io
 import struct
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ from .._kernel import Kernel
 from .._span import Span
 from . import caches, current, placement, queues
 from .hip.kernels import kernel_of, triton_function
+from .hip.modules import pack
 from .hip.support import device_libraries
 from .launch import launch
 from .pointers import search
@@ -75,27 +77,20 @@ class _Launcher:
             for (name, kind), value in zip(self._signature.items(), values, strict=True)
             for leaf in _leaves(name, kind, value)
         ]
-        packed = bytearray(kernel.metadata["kernarg_segment_size"])
-        pointers = []
+        packed, pointers = [], []
         # The slots left over are Triton's scratch pointers, which stay null, and hidden arguments.
         for (name, kind, value), slot in zip(leaves, kernel.arguments, strict=False):
             if kind.startswith("*") and value is not None:
                 value, span = _pointer(name, value)
                 pointers += [(slot.offset, name, span)] if span else []
-            packed[slot.offset : slot.offset + slot.size] = _pack(kind, value, slot.size)
-        if x * y * z:
-            dispatch = Dispatch(
-                kernel,
-                (x, y, z),
-                self._block,
-                self._lds,
-                bytes(packed),
-                pointers,
-                from_triton=True,
-            )
-            if not dispatch.has_valid_grid:
-                raise RuntimeError(f"Triton Error [HIP]: invalid argument: a grid of {x, y, z}")
-            launch(stream or queues.DEFAULT, dispatch)
+            packed.append(_pack(kind, value, slot.size))
+        dispatch = Dispatch(
+            kernel, (x, y, z), self._block, self._lds, pack(kernel, packed), pointers
+        )
+        if dispatch.has_valid_grid:
+            launch(stream or queues.DEFAULT, replace(dispatch, from_triton=True))
+        elif x * y * z:
+            raise RuntimeError(f"Triton Error [HIP]: invalid argument: a grid of {x, y, z}")
 
 
 def _leaves(name: str, kind: Any, value: Any) -> Iterator[tuple[str, str, Any]]:
@@ -147,7 +142,10 @@ def _benchmark(
     return [milliseconds] if return_mode == "all" and not quantiles else milliseconds
 
 
-class _Utils:
+class _Driver(DriverBase):
+    launcher_cls = _Launcher
+    utils = property(lambda self: self)
+
     def get_device_properties(self, device: int) -> dict[str, Any]:
         return {
             "arch": PROPERTIES.gcnArchName,
@@ -167,11 +165,6 @@ class _Utils:
         registers, spills = fact(b".vgpr_count"), fact(b".private_segment_fixed_size") // 4
         # No module handle: Triton would ask whichever driver is active later to unload it.
         return None, triton_function(binary, name), registers, spills, _hardware.MAX_THREADS
-
-
-class _Driver(DriverBase):
-    launcher_cls = _Launcher
-    utils = _Utils()
 
     @classmethod
     def is_active(cls) -> bool:

@@ -35,7 +35,7 @@ def using(root: Path, run_binaries: bool) -> Iterator[None]:
         yield
     finally:
         _sources.pop()
-        get_GEMM_config.forget()
+        vars(get_GEMM_config).clear()
 
 
 def table_path() -> Path:
@@ -65,9 +65,6 @@ class _Table:
 
     def cache_clear(self) -> None:
         """Nothing is cached but `gemm_dict`, which AITER's keeps too."""
-
-    def forget(self) -> None:
-        vars(self).clear()
 
 
 get_GEMM_config = _Table()

@@ -64,7 +64,7 @@ def explicit_arguments(kernel: Kernel) -> list[Argument]:
 
 def pack(kernel: Kernel, values: Sequence[bytes]) -> bytes:
     packed = bytearray(kernel.metadata["kernarg_segment_size"])
-    for (offset, size, _), value in zip(explicit_arguments(kernel), values, strict=True):
+    for (offset, size, _), value in zip(explicit_arguments(kernel), values, strict=False):
         packed[offset : offset + size] = value
     return bytes(packed)
 

@@ -30,7 +30,7 @@ def device_libraries() -> list[Path]:
 
     def make(scratch: Path, _: Path) -> None:
         options = ("-Xclang", "-disable-llvm-passes", "-Xclang", "-mcode-object-version=none")
-        sources = NATIVE / "printing.c", NATIVE / "settings.ll"
+        sources = NATIVE / "printing.c", NATIVE / "settings.c"
         device_clang(scratch, "-O1", *options, "-emit-llvm", "-c", *sources)
 
     own = _built("device libraries", ["printing.bc", "settings.bc"], make)

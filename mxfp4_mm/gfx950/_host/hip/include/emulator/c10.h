@@ -1,4 +1,4 @@
-// torch's own dtypes and accessors, and the stand-ins for its devices and options.
+// torch's own dtypes, devices and accessors, and the stand-in for its options.
 #pragma once
 
 #include <emulator/conversions.h>
@@ -16,7 +16,7 @@
 
 #include <ATen/Dispatch.h>
 #include <ATen/core/TensorAccessor.h>
-#include <c10/core/DeviceType.h>
+#include <c10/core/Device.h>
 
 // Programs count on these coming with torch's headers.
 #include <algorithm>
@@ -34,27 +34,10 @@ namespace c10 {
 using std::nullopt;
 using std::optional;
 
-using DeviceIndex = int8_t;
-
-// There is one GPU.
-class Device {
- public:
-  Device(DeviceType type, DeviceIndex = 0) : kind(type == kHIP ? kCUDA : type) {}
-  Device(const std::string& name) : kind(name == "cpu" ? kCPU : kCUDA) {}
-  Device(const char* name) : Device(std::string(name)) {}
-  DeviceType type() const { return kind; }
-  DeviceIndex index() const { return is_cuda() ? 0 : -1; }
-  bool has_index() const { return is_cuda(); }
-  bool is_cuda() const { return kind == kCUDA; }
-  bool is_cpu() const { return kind == kCPU; }
-  std::string str() const { return is_cuda() ? "cuda:0" : "cpu"; }
-  friend bool operator==(Device x, Device y) { return x.kind == y.kind; }
-  friend bool operator!=(Device x, Device y) { return x.kind != y.kind; }
-  friend std::ostream& operator<<(std::ostream& out, Device device) { return out << device.str(); }
-
- private:
-  DeviceType kind;
-};
+// These three are in torch's library. There is one GPU.
+inline Device::Device(const std::string& name) : Device(name == "cpu" ? Device(kCPU) : Device(kCUDA, 0)) {}
+inline std::string Device::str() const { return is_cpu() ? "cpu" : "cuda:0"; }
+inline std::ostream& operator<<(std::ostream& out, const Device& device) { return out << device.str(); }
 
 enum Layout { kStrided };
 enum class MemoryFormat { Contiguous };
@@ -71,7 +54,7 @@ struct TensorOptions {
   TensorOptions dtype(ScalarType type) const { auto made = *this; return made.chosen_dtype = type, made; }
   template <class T> TensorOptions dtype() const { return dtype(CppTypeToScalarType<T>::value); }
   TensorOptions device(Device device) const { auto made = *this; return made.chosen_device = device, made; }
-  TensorOptions device(DeviceType type, DeviceIndex index) const { return device({type, index}); }
+  template <class... A> TensorOptions device(A... parts) const { return device(Device(parts...)); }
   TensorOptions pinned_memory(bool on) const { auto made = *this; return made.pinned = on, made; }
   TensorOptions layout(Layout) const { return *this; }
   TensorOptions memory_format(MemoryFormat) const { return *this; }

@@ -69,23 +69,18 @@ template <class T> struct Convert<std::vector<T>> {
   }
 };
 
-template <class... T> struct Convert<std::tuple<T...>> {
-  static Object to_python(const std::tuple<T...>& items) {
+template <class Tuple, class... T> struct ConvertTuple {
+  static Object to_python(const Tuple& items) {
     Object list = Object::make(PyList_New, 0L);
     std::apply([&](const T&... item) { (list.append(Object::of(item)), ...); }, items);
     return Object::make(PySequence_Tuple, list.get());
   }
-  static std::tuple<T...> from_python(const Object& value) {
+  static Tuple from_python(const Object& value) {
     long next = 0;
     return {value.item(next++).as<T>()...};
   }
 };
-
-template <class T, class U> struct Convert<std::pair<T, U>> {
-  static Object to_python(const std::pair<T, U>& pair) { return Object::of(std::tuple<T, U>(pair)); }
-  static std::pair<T, U> from_python(const Object& value) {
-    return {value.item(0).as<T>(), value.item(1).as<U>()};
-  }
-};
+template <class... T> struct Convert<std::tuple<T...>> : ConvertTuple<std::tuple<T...>, T...> {};
+template <class T, class U> struct Convert<std::pair<T, U>> : ConvertTuple<std::pair<T, U>, T, U> {};
 
 }  // namespace emulator

@@ -84,7 +84,7 @@ class Tensor {
   bool is_cuda() const { return emulator::bindings("is_cuda", python()).as<bool>(); }
   bool is_cpu() const { return !is_cuda(); }
   Device type() const { return device(); }
-  Device device() const { return is_cuda() ? kCUDA : kCPU; }
+  Device device() const { return is_cuda() ? Device(kCUDA, 0) : Device(kCPU); }
   DeviceIndex get_device() const { return device().index(); }
   TensorOptions options() const { return TensorOptions(dtype()).device(device()); }
 
