@@ -27,7 +27,7 @@ VARIABLE = "MXFP4_MM_HIP_COMPILER"
         ("namespace std {} int f() { return std::gcd(4, 6); }", NotEmulated, "gcd"),
         ("#include <mine.h>", BuildFailure, "'mine.h' file not found"),
         ("int mine(); int f() { return mine(); }", BuildFailure, r"nothing defines mine\(\)"),
-        ("__device__ int f() { return min(1, 2.f); }", BuildFailure, "ambiguous"),
+        ("__device__ int f() { return min(1); }", BuildFailure, "no matching function"),
     ],
 )
 def test_a_build_fails_as_ours_or_the_programs(chip, build, source, kind, message):
