@@ -121,6 +121,41 @@ def test_a_program_can_replace_torchs_own_kernel_for_cuda(name, call):
     assert call(x).item() == usual
 
 
+def doubled_on_the_gpu(x):
+    """As a library does that has a kernel, and a fallback for other devices."""
+    return x * torch.full(x.shape, 2, device=x.device) if x.is_cuda else x
+
+
+def test_a_subclass_that_intercepts_functions_sees_the_gpu():
+    class Intercepting(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            if func is torch.sin:
+                return doubled_on_the_gpu(args[0].as_subclass(torch.Tensor))
+            return super().__torch_function__(func, types, args, kwargs)
+
+    x = torch.ones(1, device="cuda").as_subclass(Intercepting)
+    assert (torch.sin(x).item(), torch.sin(x.cpu()).item()) == (2, 1)
+    assert (type(x + 1), (x + 1).is_cuda) == (Intercepting, True)
+
+
+def test_a_subclass_that_wraps_a_tensor_sees_the_gpu_and_has_gradients():
+    class Wrapper(torch.Tensor):
+        def __new__(cls, inner):
+            made = cls._make_wrapper_subclass(cls, inner.shape, device=inner.device)
+            made.inner = inner
+            return made
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return doubled_on_the_gpu(args[0].inner)
+
+    ones = torch.ones(1, device="cuda")
+    x = Wrapper(ones).requires_grad_()
+    (total := x + ones).backward(ones)
+    assert (total.item(), x.is_cuda, x.grad.is_cuda) == (2, True, True)
+
+
 def test_autocast_casts_as_on_a_gpu():
     x, weight = leaf(2, 4), leaf(4, 4)
     with torch.autocast("cuda", torch.bfloat16):

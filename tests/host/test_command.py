@@ -90,17 +90,27 @@ def test_under_pytest_a_fault_fails_its_test_and_a_limit_skips_it(command, worke
             with contextlib.suppress(Exception):
                 torch.cuda.make_graphed_callables()
 
+        def test_torch_for_rocm():
+            torch.cuda.FloatTensor(1)
+
         def test_right_again():
             run(64)
     """
     files = write("test_it.py", tests), write("test_lack.py", "torch.cuda.make_graphed_callables()")
     run = command("-m", "pytest", f"-n{workers}", "-rfs", *files)
     assert (run.status, run.program_status) == (112, 1)
-    assert "2 failed, 2 passed, 2 skipped" in run.out
+    assert "2 failed, 2 passed, 3 skipped" in run.out
     assert "the virtual MI355X: the emulator lacks this part of torch.cuda" in run.out
     assert [it["test"] for it in run.faults] == [
         f"test_it.py::test_{it}" for it in ("raised", "caught")
     ]
+
+
+@pytest.mark.slow
+def test_what_torch_refuses_for_want_of_a_gpu_is_a_limit(command):
+    run = command(write("old.py", "torch.cuda.FloatTensor(1)"))
+    assert (run.status, run.program_status) == (2, 1)
+    assert "limit: this needs a torch that was built for ROCm" in run.err
 
 
 @pytest.mark.slow

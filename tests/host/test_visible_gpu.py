@@ -43,6 +43,7 @@ def test_only_the_runner_has_a_gpu(chip):
         with torch.accelerator.device_index(0):
             assert torch.accelerator.current_stream() == torch.cuda.default_stream()
         assert triton.runtime.driver.active.get_active_torch_device().type == "cuda"
+        assert triton.testing.get_dram_gbps() > 1000
     assert (torch.cuda.is_available(), torch.version.hip, torch.Generator, open) == before
     assert on_gpu(1).is_cpu
 
@@ -65,6 +66,8 @@ def test_only_the_runner_has_a_gpu(chip):
         lambda x: torch.empty(2, device=x.device),
         lambda x: torch.randn(2, device="cuda", generator=torch.Generator("cuda")),
         lambda x: torch.nn.Linear(2, 2).cuda()(x),
+        lambda x: torch.vmap(lambda item: item * x)(x),
+        lambda x: torch.sparse.mm(x[None].to_sparse(), x[:, None]),
         lambda x: torch.jit.trace(torch.neg, x)(x),
         lambda x: ThreadPoolExecutor(1).submit(torch.empty, 2, device="cuda").result(),
     ],
@@ -92,10 +95,21 @@ def test_the_host_has_memory_of_its_own(served):
     assert torch.empty_like(moved, device="cpu").is_cpu
     with pytest.raises(RuntimeError, match="same device"):
         moved + x
+    with pytest.raises(RuntimeError, match="same device"):
+        x[on_gpu(0)]
+    assert torch.tensor([moved[0], moved[1]]).is_cpu
     with pytest.raises(TypeError, match="numpy"):
         moved.numpy()
     with pytest.raises(ValueError, match="out cannot be accessed from Triton"):
         double[(1,)](moved, x)
+
+
+@pytest.mark.parametrize(
+    "move", [lambda x: x.cuda(1), lambda x: x.to("cuda:1"), lambda x: x.new_ones(1, device=1)]
+)
+def test_there_is_no_second_gpu(served, move):
+    with pytest.raises(RuntimeError, match="invalid device ordinal"):
+        move(torch.ones(1))
 
 
 def test_triton_takes_anything_with_an_address(served):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import sys
 from contextlib import ExitStack
 
 from .._chip import DEFAULT_LIMIT, Chip, HostSide, opened
@@ -12,6 +13,7 @@ from .._host.visible_gpu import visible_gpu
 from .._launch import Launch
 from .._timing import Estimate, Work
 from .journal import Journal
+from .torch_limits import record_if_limit
 
 _WHERE = ("kernel", "workgroup", "wave", "lane", "instruction", "source", "tensor")
 _FACTS = ("kernel", "instructions", "vector_registers", "lds_bytes", "spills")
@@ -53,4 +55,5 @@ def join(journal: Journal) -> None:
     until_exit.enter_context(opened(chip, _Journalled(chip, journal)))
     note_once = functools.cache(lambda: journal.write("uncompiled"))
     until_exit.enter_context(visible_gpu(on_eager=note_once))
+    until_exit.callback(lambda: record_if_limit(getattr(sys, "last_value", None)))
     atexit.register(until_exit.close)

@@ -10,6 +10,7 @@ import pytest
 
 from .._fault import NotEmulated
 from .journal import Event, Journal
+from .torch_limits import record_if_limit
 
 _journal = Journal.inherited()
 _read_up_to = 0
@@ -45,8 +46,9 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    events = [it for it in _new_events() if it["test"] == item.nodeid]
-    _judge(report, events, call.excinfo.value if call.excinfo else None)
+    raised = call.excinfo.value if call.excinfo else None
+    record_if_limit(raised)
+    _judge(report, [it for it in _new_events() if it["test"] == item.nodeid], raised)
     return report
 
 

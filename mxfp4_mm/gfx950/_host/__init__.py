@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .._device import Device
-from . import cuda_tensors, current, pointers, torch_device, triton_driver
+from . import cuda_tensors, current, torch_device, triton_driver
 from .caches import checked_caches
 from .hip import abi, extensions
 from .visible_gpu import threads_inherit
@@ -19,11 +19,10 @@ def attached(device: Device) -> Iterator[None]:
         current.using(device),
         threads_inherit(),
         checked_caches(),
-        pointers.noting_views(),
         triton_driver.driver(),
         extensions.builder(),
         torch_device.answering(),
-        cuda_tensors.in_autograd(),
+        cuda_tensors.beyond_the_mode(),
         cuda_tensors.named_cuda(),
     ):
         yield

@@ -6,6 +6,7 @@ mode translates the name, and operations.py keeps track of the place below autog
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -15,7 +16,7 @@ import torch.utils._device
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from . import current, operations
+from . import current, operations, pointers
 from .placement import (
     Place,
     any_on_gpu,
@@ -26,6 +27,7 @@ from .placement import (
     shares_memory,
     tensors_in,
 )
+from .torch_device import require_the_gpu
 
 _ALLOCATORS = (
     *(torch.empty, torch.empty_like, torch.empty_strided),
@@ -55,6 +57,8 @@ class _CudaTensors(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if torch.compiler.is_compiling() or (block := current.block()) is None:
             return func(*args, **kwargs)
+        if func is Tensor.data_ptr:
+            pointers.note(args[0])  # which spares a launch the search for it
         is_watched = types or torch._C._len_torch_dispatch_stack() > block.visible  # as by opcheck
         if not is_watched and (operator := operations.programs_own(func, args, kwargs)):
             # torch would run the operator's Python code with this mode switched off.
@@ -62,6 +66,8 @@ class _CudaTensors(TorchFunctionMode):
                 return torch._C._dispatch_call_boxed(operator._handle, *args, **kwargs)
         if block.visible and (answer := _answer(func, args, kwargs)) is not NotImplemented:
             return answer
+        if block.visible and torch._C._is_torch_function_enabled() and any(map(_intercepts, types)):
+            return NotImplemented  # torch then calls the subclass, with this mode still on
         func, args, destination = _for_the_cpu(func, list(args), kwargs)
         if block.visible:
             result = _placed(func, args, kwargs, destination)
@@ -72,6 +78,11 @@ class _CudaTensors(TorchFunctionMode):
         return result
 
 
+def _intercepts(subclass: type[Tensor]) -> bool:
+    owner = next(it for it in subclass.__mro__ if "__torch_function__" in vars(it))
+    return owner is not Tensor and inspect.ismethod(subclass.__torch_function__)
+
+
 def named_cuda() -> AbstractContextManager[object]:
     """Within the block, this thread can ask for tensors on "cuda"."""
     is_on = any(isinstance(mode, _CudaTensors) for mode in _get_current_function_mode_stack())
@@ -79,9 +90,15 @@ def named_cuda() -> AbstractContextManager[object]:
 
 
 @current.process_wide
-def in_autograd() -> Iterator[None]:
-    """torch switches the mode off during a call, and so in what autograd calls back."""
+def beyond_the_mode() -> Iterator[None]:
+    """torch switches it off in what autograd calls back, and never shows it a new wrapper."""
     real_push = torch._C._autograd._push_saved_tensors_default_hooks
+    real_wrapper = Tensor._make_wrapper_subclass
+
+    def wrapper(*args: Any, **kwargs: Any) -> Tensor:
+        _, _, place = _for_the_cpu(real_wrapper, [], kwargs)
+        made = real_wrapper(*args, **kwargs)
+        return put(made, place) if place and current.is_visible() else made
 
     def with_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -97,6 +114,7 @@ def in_autograd() -> Iterator[None]:
     with (
         current.replacing(torch.autograd, _engine_run_backward=run),
         current.replacing(torch._C._autograd, _push_saved_tensors_default_hooks=push),
+        current.replacing(Tensor, _make_wrapper_subclass=wrapper),
     ):
         yield
 
@@ -124,6 +142,7 @@ def _for_the_cpu(
 ) -> tuple[Callable[..., Any], list[Any], Place | None]:
     """The call rewritten, `kwargs` in place, and where it asks for its result."""
     if func in _MOVES:
+        _place_named(args[1] if args[1:] else kwargs.get("device"))  # refuses a second GPU
         kwargs.clear()
         return Tensor.to, [args[0], "cpu"], _MOVES[func]
     destination = None
@@ -144,16 +163,18 @@ def _for_the_cpu(
 
 
 def _place_named(device: Any) -> Place | None:
-    if isinstance(device, str | torch.device):
-        return {"cuda": Place.GPU, "cpu": Place.HOST}.get(str(device).partition(":")[0])
-    return Place.GPU if type(device) is int else None
+    kind, _, index = (f"cuda:{device}" if type(device) is int else str(device)).partition(":")
+    if kind == "cuda" and current.is_visible():
+        require_the_gpu(int(index or 0))
+    return {"cuda": Place.GPU, "cpu": Place.HOST}.get(kind)
 
 
 def _placed(func: Any, args: list[Any], kwargs: dict[str, Any], destination: Place | None) -> Any:
     inputs, name = tensors_in(*args, *kwargs.values()), getattr(func, "__name__", "")
     source = Place.GPU if any_on_gpu(*inputs) else Place.HOST
-    mixes = source is Place.GPU and any(it.ndim and place_of(it) is not source for it in inputs)
-    if mixes and destination is None and name.partition(".")[0] not in _MIXING:
+    if func is torch.tensor and args and not isinstance(args[0], Tensor):
+        destination = destination or Place.HOST  # wherever the numbers in its list lie
+    if source is Place.GPU and destination is None and _mixes_wrongly(name, inputs):
         raise RuntimeError(
             f"{name}: Expected all tensors to be on the same device, "
             "but found at least two devices, cuda:0 and cpu!"
@@ -176,6 +197,13 @@ def _placed(func: Any, args: list[Any], kwargs: dict[str, Any], destination: Pla
             if not shares_memory(tensor, inputs) and name != "grad":
                 put(tensor, destination or source)
     return result
+
+
+def _mixes_wrongly(name: str, inputs: Sequence[Tensor]) -> bool:
+    if name.partition(".")[0] in _MIXING:
+        inputs = inputs[:1] if name == "__getitem__" else []
+    others = (it for it in inputs if place_of(it) is not Place.GPU)
+    return any(it.ndim and it.numel() and not it.is_meta for it in others)
 
 
 class _Move(torch.autograd.Function):

@@ -91,8 +91,11 @@ class Operations(TorchDispatchMode):
         is_traced = torch._C._len_torch_dispatch_stack()  # as by fake tensors
         if is_traced or not isinstance(func, OpOverload) or not current.is_visible():
             return func(*args, **kwargs)
-        if any(it.__torch_dispatch__ is not Tensor.__torch_dispatch__ for it in types):
-            return NotImplemented  # the subclass goes first, and its own operations come back here
+        for subclass in (
+            it for it in types if it.__torch_dispatch__ is not Tensor.__torch_dispatch__
+        ):
+            with self, self._named_cuda():  # it goes first, and its own operations come back here
+                return subclass.__torch_dispatch__(func, types, args, kwargs)
         if key := _programs_kernel(func, args, kwargs):
             if func.namespace == "aten" and "device" in kwargs:
                 kwargs["device"] = torch.device("cuda", 0)

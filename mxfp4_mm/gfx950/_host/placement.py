@@ -23,6 +23,7 @@ class Place(enum.Enum):
 # Views share a storage, and torch keeps a storage's Python object for as long as its memory.
 _ATTRIBUTE = "_emulated_place"
 _CUDA = DispatchKeySet(DispatchKey.CUDA).raw_repr()
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
 @contextmanager
@@ -40,7 +41,12 @@ def dispatched_as(cuda: bool) -> AbstractContextManager[object]:
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    """A sparse tensor, or one that `vmap` or `grad` has wrapped, has that of its values."""
     with torch._C.DisableTorchFunction():
+        tensor = torch.func.debug_unwrap(tensor)
+        if tensor.layout in _SPARSE:
+            with unseen(), torch.no_grad():
+                tensor = tensor._values() if tensor.is_sparse else tensor.values()
         return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
 
 

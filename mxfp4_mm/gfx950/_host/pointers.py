@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
-from unittest import mock
 
 import torch
 
 from .._span import Span
-from .current import process_wide
 
-_data_ptr = torch.Tensor.data_ptr
 _PRUNE_EVERY = 256
 
 _known: dict[tuple[int, int], Span] = {}
@@ -21,7 +18,7 @@ _known: dict[tuple[int, int], Span] = {}
 def note(tensor: torch.Tensor) -> None:
     """Remembers a tensor's bounds for as long as its memory lives."""
     with torch._C.DisableTorchFunction():
-        if not tensor.is_cpu or not _data_ptr(tensor):
+        if not tensor.is_cpu or not tensor.data_ptr():
             return
         span = Span.of(tensor)
     if (span.start, span.end) not in _known and len(_known) % _PRUNE_EVERY == 0:
@@ -29,19 +26,6 @@ def note(tensor: torch.Tensor) -> None:
             if not other.alive:
                 _known.pop(bounds, None)
     _known[span.start, span.end] = span
-
-
-@process_wide
-def noting_views() -> Iterator[None]:
-    """Notes each tensor whose address Python takes, which spares `search` its walk."""
-
-    def data_ptr(tensor: torch.Tensor) -> int:
-        address = _data_ptr(tensor)
-        note(tensor)
-        return address
-
-    with mock.patch.object(torch.Tensor, "data_ptr", data_ptr):
-        yield
 
 
 def find(address: int) -> Span | None:
@@ -79,4 +63,4 @@ def search(address: int) -> Span | None:
 def _holds(tensor: torch.Tensor, address: int) -> bool:
     if not tensor.is_cpu or not torch._C._has_storage(tensor):
         return False
-    return 0 <= address - _data_ptr(tensor) <= tensor.untyped_storage().nbytes()
+    return 0 <= address - tensor.data_ptr() <= tensor.untyped_storage().nbytes()

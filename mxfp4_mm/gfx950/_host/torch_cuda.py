@@ -9,14 +9,13 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, ClassVar, NoReturn
 from unittest import mock
 
 import torch
 
 from . import current, queues
-from .torch_device import PROPERTIES
+from .torch_device import PROPERTIES, require_the_gpu
 
 _ACTIVITIES = {torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA}
 _HIP_VERSION = "7.1.25424"  # the runner's, and that of the headers in Triton 3.6
@@ -107,7 +106,7 @@ class CUDAGraph(_Incomplete):
     def __init__(self, keep_graph: bool = False) -> None:
         self._graph: queues.Graph | None = None
 
-    def capture_begin(self, pool: object = None, capture_error_mode: str = "global") -> None:
+    def capture_begin(self, pool: object = None, capture_error_mode: str = "", **_: object) -> None:
         self._graph = queues.Graph()
         self._graph.begin(queues.selected.stream)
 
@@ -142,30 +141,12 @@ class _Generator(torch.Generator):
         return super().__new__(cls)
 
 
-@contextmanager
-def _graph(
-    cuda_graph: CUDAGraph, pool: object = None, stream: Stream | None = None, **_: object
-) -> Iterator[None]:
-    with stream or Stream():
-        cuda_graph.capture_begin()
-        try:
-            yield
-        finally:
-            cuda_graph.capture_end()
-
-
 def _current_stream(device: object = None) -> Stream:
     return ExternalStream(queues.selected.stream)
 
 
 def _select(stream_id: int, **_: int) -> None:
     queues.selected.stream = stream_id
-
-
-def _exchange_device(index: int) -> int:
-    if index > 0:
-        raise RuntimeError("HIP error: invalid device ordinal")
-    return 0
 
 
 def _lack(what: str) -> NoReturn:
@@ -203,8 +184,8 @@ _REPLACEMENTS = {
     "_cached_device_count": 1,
     "default_generators": (torch.default_generator,),
     "_lazy_init": _lazy_init,
-    "_exchange_device": _exchange_device,
-    "_maybe_exchange_device": _exchange_device,
+    "_exchange_device": require_the_gpu,
+    "_maybe_exchange_device": lambda index: require_the_gpu(index),  # Dynamo refuses one for both
     "_get_device_properties": _answer(PROPERTIES),
     "mem_get_info": _MEMORY,
     "Stream": Stream,
@@ -213,7 +194,6 @@ _REPLACEMENTS = {
     "default_stream": lambda device=None: ExternalStream(queues.DEFAULT),
     "Event": Event,
     "CUDAGraph": CUDAGraph,
-    "graph": _graph,
     "graph_pool_handle": lambda: (0, queues.new_handle()),
     "is_current_stream_capturing": lambda: _current_stream().is_capturing(),
     "make_graphed_callables": _missing,
@@ -221,7 +201,7 @@ _REPLACEMENTS = {
 _NO_EFFECT = """
     _cuda_emptyCache _cuda_ipc_collect _cuda_resetPeakMemoryStats _cuda_resetAccumulatedMemoryStats
     _cuda_setMemoryFraction _cuda_set_sync_debug_mode _cuda_sleep _cuda_clearCublasWorkspaces
-    _cuda_tunableop_enable _set_blas_preferred_backend
+    _cuda_tunableop_enable _set_blas_preferred_backend _host_emptyCache
 """
 _NATIVE = {
     **dict.fromkeys(_NO_EFFECT.split(), _answer(None)),
@@ -229,17 +209,18 @@ _NATIVE = {
     "_cuda_getDeviceCount": _answer(1),
     "_cuda_getArchFlags": _answer(PROPERTIES.gcnArchName),
     "_cuda_getDevice": _answer(0),
-    "_cuda_setDevice": _exchange_device,
+    "_cuda_setDevice": require_the_gpu,
     "_cuda_getCurrentRawStream": lambda device: queues.selected.stream,
     "_cuda_setStream": _select,
     "_cuda_synchronize": queues.synchronize,
     "_cuda_memoryStats": _answer({}),  # the emulator keeps no pool of memory
     "_accelerator_isAllocatorInitialized": _answer(False),
     "_accelerator_getAccelerator": _answer(torch.device("cuda")),
+    "_get_accelerator": _answer(torch.device("cuda")),
     "_accelerator_getDeviceIndex": _answer(0),
-    "_accelerator_setDeviceIndex": _exchange_device,
-    "_accelerator_exchangeDevice": _exchange_device,
-    "_accelerator_maybeExchangeDevice": _exchange_device,
+    "_accelerator_setDeviceIndex": require_the_gpu,
+    "_accelerator_exchangeDevice": require_the_gpu,
+    "_accelerator_maybeExchangeDevice": require_the_gpu,
     "_accelerator_getMemoryInfo": _MEMORY,
     "_accelerator_getStream": _current_stream,
     "_accelerator_setStream": lambda stream: _select(stream.cuda_stream),
@@ -253,7 +234,7 @@ def available() -> Iterator[None]:
     with (
         mock.patch.multiple(torch._C, create=True, **_NATIVE),
         mock.patch.multiple(torch.cuda, create=True, **_REPLACEMENTS),
-        mock.patch.multiple(torch.cuda.graphs, CUDAGraph=CUDAGraph, graph=_graph),
+        mock.patch.multiple(torch.cuda.graphs, CUDAGraph=CUDAGraph),
         mock.patch.multiple(torch.cuda.streams, Stream=Stream, Event=Event),
         mock.patch.object(torch.cuda.nvtx, "_nvtx", mock.Mock()),  # marks for a profiler
         # The profiler then records the host alone, and does not fall back on CUDA's events.

@@ -32,9 +32,17 @@ PROPERTIES = SimpleNamespace(
     shared_memory_per_block_optin=LDS_BYTES,
     regs_per_multiprocessor=VECTOR_REGISTERS * LANES * SIMDS_PER_CU,
     clock_rate=2_400_000,  # in kHz
+    memory_clock_rate=2_000_000,
+    memory_bus_width=8192,
     L2_cache_size=4 << 20,
     total_memory=288 << 30,
 )
+
+
+def require_the_gpu(index: int) -> int:
+    if index > 0:
+        raise RuntimeError("HIP error: invalid device ordinal")
+    return 0
 
 
 @current.process_wide

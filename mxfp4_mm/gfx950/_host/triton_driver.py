@@ -154,6 +154,8 @@ class _Driver(DriverBase):
             "max_num_regs": PROPERTIES.regs_per_multiprocessor,
             "max_threads_per_sm": PROPERTIES.max_threads_per_multi_processor,
             "sm_clock_rate": PROPERTIES.clock_rate,
+            "mem_clock_rate": PROPERTIES.memory_clock_rate,
+            "mem_bus_width": PROPERTIES.memory_bus_width,
             "warpSize": PROPERTIES.warp_size,
         }
 
