@@ -31,7 +31,6 @@ def redirected(folder: str, find: Callable[[str], Path]) -> Iterator[None]:
         return str(find(os.path.relpath(name, folder)))
 
     def translating(function: Callable[..., Any], paths: int) -> Callable[..., Any]:
-        @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             return function(*map(translate, args[:paths]), *args[paths:], **kwargs)
 

@@ -33,12 +33,12 @@ class Printout:
     """Gives a kernel that can print a buffer, in place of ROCm's channel to the host."""
 
     def __init__(self, dispatch: Dispatch) -> None:
-        self.dispatch, self._buffer = dispatch, None
+        self.dispatch, self._buffer = dispatch, bytearray(_BUFFER_HEADER.pack(0, 0, _CAPACITY))
         for offset, size, kind in dispatch.kernel.arguments:
             if kind == "hidden_hostcall_buffer":
-                self._buffer = torch.zeros(_BUFFER_HEADER.size + _CAPACITY, dtype=torch.uint8)
-                _BUFFER_HEADER.pack_into(self._buffer.numpy().data, 0, 0, 0, _CAPACITY)
-                span, arguments = Span.of(self._buffer), bytearray(dispatch.arguments)
+                self._buffer += bytes(_CAPACITY)
+                self._tensor = torch.frombuffer(self._buffer, dtype=torch.uint8)
+                span, arguments = Span.of(self._tensor), bytearray(dispatch.arguments)
                 arguments[offset : offset + size] = span.start.to_bytes(size, "little")
                 self.dispatch = replace(
                     dispatch,
@@ -60,14 +60,10 @@ class Printout:
         return next((text.strip() for is_error, text in self._messages() if is_error), None)
 
     def _bytes_wanted(self) -> int:
-        return (
-            0 if self._buffer is None else _BUFFER_HEADER.unpack_from(self._buffer.numpy().data)[0]
-        )
+        return _BUFFER_HEADER.unpack_from(self._buffer)[0]
 
     def _messages(self) -> list[tuple[bool, str]]:
-        if self._buffer is None:
-            return []
-        data = self._buffer.numpy()[_BUFFER_HEADER.size :][: self._bytes_wanted()].tobytes()
+        data = bytes(self._buffer[_BUFFER_HEADER.size :][: self._bytes_wanted()])
         parts: dict[int, list[bytes | int]] = defaultdict(list)
         errors, at = set(), 0
         while at + _RECORD_HEADER.size <= len(data):

@@ -85,8 +85,3 @@ class Event:
         if self._mark is None or end._mark is None:
             raise ValueError("Both events must be recorded before calculating elapsed time.")
         return current.device().milliseconds_between(self._mark, end._mark)
-
-
-def synchronize() -> None:
-    """All work has finished already, but a fault may still wait to be raised."""
-    current.raise_deferred()

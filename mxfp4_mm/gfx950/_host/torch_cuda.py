@@ -32,7 +32,17 @@ class _Incomplete:
         _lack(f"torch.cuda.{self._REAL.__name__}.{name}")
 
 
-class Stream(_Incomplete):
+class _Finished(_Incomplete):
+    """Work runs as soon as it is queued, so there is never any to wait for."""
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        current.raise_deferred()
+
+
+class Stream(_Finished):
     _REAL: ClassVar[Any] = torch.cuda.Stream
     device = torch.device("cuda", 0)
     device_index, device_type = 0, 1
@@ -63,12 +73,6 @@ class Stream(_Incomplete):
     def is_capturing(self) -> bool:
         return bool(queues.capturing(self.cuda_stream))
 
-    def query(self) -> bool:
-        return True
-
-    def synchronize(self) -> None:
-        queues.synchronize()
-
 
 class ExternalStream(Stream):
     def __init__(self, stream_ptr: int, device: object = None) -> None:
@@ -76,7 +80,7 @@ class ExternalStream(Stream):
         self.cuda_stream = stream_ptr
 
 
-class Event(_Incomplete):
+class Event(_Finished):
     _REAL = torch.cuda.Event
 
     def __init__(self, enable_timing: bool = False, *_: object, **__: object) -> None:
@@ -87,12 +91,6 @@ class Event(_Incomplete):
 
     def wait(self, stream: Stream | None = None) -> None:
         self._event.hold_back((stream or _current_stream()).cuda_stream)
-
-    def query(self) -> bool:
-        return True
-
-    def synchronize(self) -> None:
-        queues.synchronize()
 
     def elapsed_time(self, end_event: Event) -> float:
         if not (self._timed and end_event._timed):
@@ -212,7 +210,7 @@ _NATIVE = {
     "_cuda_setDevice": require_the_gpu,
     "_cuda_getCurrentRawStream": lambda device: queues.selected.stream,
     "_cuda_setStream": _select,
-    "_cuda_synchronize": queues.synchronize,
+    "_cuda_synchronize": current.raise_deferred,
     "_cuda_memoryStats": _answer({}),  # the emulator keeps no pool of memory
     "_accelerator_isAllocatorInitialized": _answer(False),
     "_accelerator_getAccelerator": _answer(torch.device("cuda")),
@@ -224,7 +222,7 @@ _NATIVE = {
     "_accelerator_getMemoryInfo": _MEMORY,
     "_accelerator_getStream": _current_stream,
     "_accelerator_setStream": lambda stream: _select(stream.cuda_stream),
-    "_accelerator_synchronizeDevice": lambda device: queues.synchronize(),
+    "_accelerator_synchronizeDevice": lambda device: current.raise_deferred(),
     "__getattr__": _missing_native,
 }
 

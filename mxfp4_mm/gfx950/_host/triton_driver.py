@@ -137,9 +137,7 @@ def _benchmark(
     **__: Any,
 ) -> Any:
     milliseconds = current.device().benchmark(fn)
-    if quantiles and len(quantiles) > 1:
-        return [milliseconds] * len(quantiles)
-    return [milliseconds] if return_mode == "all" and not quantiles else milliseconds
+    return triton.testing._summarize_statistics([milliseconds], quantiles, return_mode)
 
 
 class _Driver(DriverBase):

@@ -210,10 +210,6 @@ def _to(tensor: torch.Tensor, *flags: Any, **named: Any) -> torch.Tensor:
     return tensor.to(**named, **dict(zip(("non_blocking", "copy"), flags, strict=False)))
 
 
-def slice_of(start: int | None, stop: int | None, step: int | None) -> slice:
-    return slice(start, stop, step)
-
-
 def _subscript(indices: list[Any]) -> tuple[Any, ...]:
     return tuple(... if isinstance(index, str) else index for index in indices)
 
@@ -225,6 +221,7 @@ def _index_put(tensor: torch.Tensor, indices: list[Any], value: Any) -> torch.Te
 
 # The operations that Python lacks, or spells otherwise.
 _OURS: dict[str, Callable[..., Any]] = {
+    "Slice": slice,
     "from_blob": from_blob,
     "index": lambda tensor, indices: tensor[_subscript(indices)],
     "index_put_": _index_put,

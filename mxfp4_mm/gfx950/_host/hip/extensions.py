@@ -73,7 +73,7 @@ def as_on_rocm() -> Iterator[None]:
     """What programs, and `torch.cuda._compile_kernel`, ask in order to find the toolkit."""
     facts: dict[str, Any] = {"ROCM_HOME": ROCM, "HIP_HOME": f"{ROCM}/hip", "IS_HIP_EXTENSION": True}
     with (
-        mock.patch.multiple(caches.torchs_builder(), **facts),
+        mock.patch.multiple(caches.torchs_builder(), **facts, CUDAExtension=limits.python_module),
         mock.patch.dict(os.environ, ROCM_PATH=ROCM),
     ):
         os.environ.pop("PYTORCH_ROCM_ARCH", None)  # it was meant for this machine's real GPU

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import NoReturn
 
 import torch
 
@@ -75,6 +76,10 @@ def failed_load(error: OSError) -> BuildFailure | NotEmulated:
 
 def missing_function(name: str) -> NotEmulated:
     return _gap(f"the function {name}")
+
+
+def python_module(*_: object, **__: object) -> NoReturn:
+    raise not_emulated("the emulator builds Python modules only with load_inline or load")
 
 
 def out_of_scope(library: str) -> NotEmulated:

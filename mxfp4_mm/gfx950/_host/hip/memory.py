@@ -46,11 +46,6 @@ def hipFree(pointer: Word) -> None:
         raise HipError(Status.INVALID_VALUE)
 
 
-@export()
-def hipHostGetDevicePointer(pointer_at: Word, pointer: Word) -> None:
-    write(pointer_at, pointer)
-
-
 def _check(call: str, address: int, count: int, writes: bool, on_device: bool) -> None:
     access = f"{call} {'writes' if writes else 'reads'} {count:,} bytes"
     span = (pointers.search if on_device else pointers.find)(address)

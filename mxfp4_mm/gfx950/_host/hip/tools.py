@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import current
-from . import build, executables, runtime, toolchain
+from . import build, executables, limits, runtime, toolchain
 from .sources import Flags
 from .toolchain import hip_compiler
 
@@ -44,9 +44,7 @@ def hipcc(words: Sequence[str], folder: Path) -> str:
 
     def source(file: Path) -> tuple[str, bytes, Flags]:
         if b"PYBIND11_MODULE" in (text := file.read_bytes()):
-            raise current.not_emulated(
-                "the emulator builds Python modules with load_inline or load"
-            )
+            limits.python_module()
         flags = Flags.parse(map(shlex.quote, options), [file.parent])
         return f"{file.name.removesuffix('.hip')}.hip", text, flags  # hipcc takes all for HIP
 

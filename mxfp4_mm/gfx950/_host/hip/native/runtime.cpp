@@ -48,6 +48,7 @@ hipError_t hipGetDeviceCount(int* count) { return answer(count, 1); }
 hipError_t hipDeviceGet(hipDevice_t* device, int index) { return *device = 0, only_device(index); }
 hipError_t hipSetDevice(int index) { return only_device(index); }
 hipError_t hipDeviceCanAccessPeer(int* can, int, int) { return answer(can, 0); }
+hipError_t hipHostGetDevicePointer(void** out, void* pointer, unsigned) { return answer(out, pointer); }
 hipError_t hipRuntimeGetVersion(int* version) { return answer(version, HIP_VERSION); }
 hipError_t hipDriverGetVersion(int* version) { return answer(version, HIP_VERSION); }
 
@@ -118,6 +119,8 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* out, int index) {
   chip.multiProcessorCount = MULTI_PROCESSOR_COUNT;
   chip.warpSize = WARP_SIZE;
   chip.clockRate = CLOCK_RATE;
+  chip.memoryClockRate = MEMORY_CLOCK_RATE;
+  chip.memoryBusWidth = MEMORY_BUS_WIDTH;
   chip.totalGlobalMem = TOTAL_MEMORY;
   chip.l2CacheSize = L2_CACHE_SIZE;
   chip.regsPerBlock = chip.regsPerMultiprocessor = REGS_PER_MULTIPROCESSOR;

@@ -190,7 +190,7 @@ constexpr auto None = std::nullopt;
 constexpr const char* Ellipsis = "...";
 inline emulator::Object Slice(optional<int64_t> start = None, optional<int64_t> stop = None,
                               optional<int64_t> step = None) {
-  return emulator::bindings("slice_of", start, stop, step);
+  return emulator::bindings("call", None, "Slice", start, stop, step);
 }
 }  // namespace indexing
 
