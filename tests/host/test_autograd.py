@@ -199,8 +199,10 @@ def test_a_backward_pass_counts_in_an_estimate():
     assert "torch.tanh_backward" in chip.estimate().rough
 
 
-def test_a_compiled_module_is_still_a_module():
+def test_what_is_compiled_stays_what_it_was():
     assert len(list(torch.compile(torch.nn.Linear(2, 2)).parameters())) == 2
+    assert torch.compile(Probe).apply(leaf(2))[0].is_cuda
+    assert torch.compile(leaf).__name__ == "leaf"
 
 
 @pytest.mark.slow

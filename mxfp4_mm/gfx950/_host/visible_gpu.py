@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -102,11 +103,11 @@ def _uncompiled(model: Callable[..., Any] | None = None, **_: Any) -> Any:
         if block := current.block():
             block.on_eager()
 
+    @functools.wraps(model, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
         note()
         return model(*args, **kwargs)
 
     if isinstance(model, torch.nn.Module):
         model.register_forward_pre_hook(note)
-        return model
-    return run
+    return model if isinstance(model, torch.nn.Module | type) else run
