@@ -96,6 +96,11 @@ def test_device_variables_last_from_launch_to_launch(hip):
     assert (out - 100 * calls).tolist() == [1, 2, 30, 4]
 
 
+def test_a_workgroup_votes(hip):
+    hip.run_vote(count := zeros(1))
+    assert count.item() == 64
+
+
 def test_printf(hip, capsys):
     hip.run_talk(2)
     assert capsys.readouterr().out == (

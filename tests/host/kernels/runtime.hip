@@ -16,6 +16,8 @@ __global__ void look_up(int* out) { out[threadIdx.x] = table[threadIdx.x] + 100 
 __global__ void count_call() { ++calls; }
 __global__ void follow(int** rows) { rows[threadIdx.x][0] = 7 + threadIdx.x; }
 
+__global__ void vote(int* out) { *out = __syncthreads_count(threadIdx.x % 3 == 0); }
+
 __global__ void talk(int limit) {
   printf("%s %d of %lld: %5.2f%%\n", "lane", threadIdx.x, 1LL << 40, threadIdx.x / 4.f);
   assert(threadIdx.x < limit);
@@ -50,6 +52,7 @@ int run_look_up(int* out, int third) {
 }
 
 void run_follow(int** rows, int count) { follow<<<1, count>>>(rows); }
+void run_vote(int* out) { vote<<<1, 192>>>(out); }
 void run_talk(int limit) { talk<<<1, 2>>>(limit); }
 void run_select_scale(f32x4* out, int scales) { select_scale<<<1, 64>>>(out, scales); }
 void run_select_byte(float* out, int word) { select_byte<<<1, 1>>>(out, word); }
