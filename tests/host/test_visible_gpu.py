@@ -199,6 +199,7 @@ def test_an_operation_that_only_gpus_have_is_our_limit(served):
 @pytest.mark.parametrize(
     ("use", "name"),
     [
+        (lambda: torch.utils.cpp_extension.CUDAExtension("it", []), "only with load_inline"),
         (lambda: torch._C._cuda_getCurrentStream(0), "_cuda_getCurrentStream"),
         (lambda: torch.cuda.CUDAGraph().enable_debug_mode(), "CUDAGraph.enable_debug_mode"),
         (

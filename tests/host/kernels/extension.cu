@@ -1,4 +1,5 @@
 // An extension as entries write them: CUDA's names, torch's tensors, and HIP's everyday headers.
+#include <ATen/Dispatch.h>
 #include <ATen/cuda/CUDAContext.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <cuda_bf16.h>

@@ -7,7 +7,7 @@ from pathlib import Path
 _ALIASES = {
     "emulator/tensor.h": """
         torch/types.h ATen/ATen.h ATen/Tensor.h ATen/Functions.h ATen/core/Tensor.h ATen/Operators.h
-        ATen/cuda/EmptyTensor.h ATen/hip/EmptyTensor.h c10/util/Optional.h
+        ATen/cuda/EmptyTensor.h ATen/hip/EmptyTensor.h c10/util/Optional.h ATen/NativeFunctions.h
     """,
     "emulator/errors.h": "c10/util/Exception.h",
     "emulator/bindings.h": """
@@ -27,6 +27,8 @@ _ALIASES = {
         for name in ("bfloat16", "complex", "cooperative_groups", "fp16", "math_constants")
     },
 }
+# torch's own, which would need rocThrust if they came before ours.
+_AFTER_OURS = "ATen/Dispatch.h c10/core/ScalarType.h c10/util/complex.h"
 # hipRTC's built-in header is AMD's headers one after another. This finds those that Triton lacks.
 _PARTS = {
     "amd_hip_bfloat16.h": r"struct hip_bfloat16 \{.*?(?=#define __device__)",
@@ -44,6 +46,8 @@ def _texts(builtin: Path) -> dict[str, str]:
     whole, texts = builtin.read_text(encoding="utf-8"), {}
     for header, names in _ALIASES.items():
         texts |= dict.fromkeys(names.split(), f"#include <{header}>\n")
+    for name in _AFTER_OURS.split():
+        texts[name] = f"#include <emulator/c10.h>\n#include_next <{name}>\n"
     for name, pattern in _PARTS.items():
         for part in re.findall(pattern, whole, re.DOTALL):
             if name != "clang_hip_math.h":
