@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
@@ -65,11 +66,11 @@ def reachable(span: Span) -> bool:
     return not is_visible() or getattr(span.storage(), _ATTRIBUTE, Place.HOST) is not Place.HOST
 
 
-def _saved_location(storage: torch.UntypedStorage) -> str | None:
+def _saved_location(storage: object) -> str | None:
     return "cuda:0" if getattr(storage, _ATTRIBUTE, None) is Place.GPU else None
 
 
-def _restored(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+def _restored(storage: Any, location: str) -> Any:
     if not (location.startswith("cuda") and is_visible()):
         return None
     setattr(storage, _ATTRIBUTE, Place.GPU)

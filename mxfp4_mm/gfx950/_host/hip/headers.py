@@ -43,11 +43,10 @@ _PARTS = {
 
 @functools.cache
 def _texts(builtin: Path) -> dict[str, str]:
-    whole, texts = builtin.read_text(encoding="utf-8"), {}
+    whole = builtin.read_text(encoding="utf-8")
+    texts = {it: f"#include <emulator/c10.h>\n#include_next <{it}>\n" for it in _AFTER_OURS.split()}
     for header, names in _ALIASES.items():
         texts |= dict.fromkeys(names.split(), f"#include <{header}>\n")
-    for name in _AFTER_OURS.split():
-        texts[name] = f"#include <emulator/c10.h>\n#include_next <{name}>\n"
     for name, pattern in _PARTS.items():
         for part in re.findall(pattern, whole, re.DOTALL):
             if name != "clang_hip_math.h":
