@@ -76,7 +76,6 @@ class HostSide:
         self._chip = chip
         self._estimates = estimates
         self._stopwatch = Stopwatch()
-        self.executes = chip._execute
         self._settings = Settings(chip._instruction_limit, chip._keep_going, self.warn)
 
     def submit(self, dispatch: Dispatch) -> None:
@@ -89,7 +88,7 @@ class HostSide:
             try:
                 launch = Execution(dispatch, self.protected(), self._settings, [recorder]).run()
             except MemoryError as error:
-                raise _host.not_emulated(
+                raise _host.current.not_emulated(
                     f"this machine lacks the memory to emulate {dispatch.kernel.name}"
                 ) from error
             self._add(recorder.trace(), launch)

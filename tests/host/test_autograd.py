@@ -92,6 +92,70 @@ def test_an_operator_takes_the_kernel_of_its_device():
             operators.host_only(x.cuda())
 
 
+@pytest.mark.parametrize("key", ["CUDA", "AutogradCUDA"])
+def test_a_kernel_for_cuda_comes_before_one_for_all_devices(key):
+    with torch.library._scoped_library("autograd_test", "DEF") as library:
+        library.define("either(Tensor x) -> Tensor")
+        library.impl("either", lambda x: x + 1, "CompositeImplicitAutograd")
+        library.impl("either", lambda x: x + torch.tensor([2], device="cuda"), key)
+        either, x = torch.ops.autograd_test.either, torch.zeros(1)
+        assert (either(x).item(), either(x.cuda()).item()) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("sin", lambda x: x.sin()),
+        ("cos", lambda x: torch.autograd.grad(x.sin().sum(), x)[0]),
+        ("vstack", lambda x: torch.vstack([x])),  # torch composes it of others
+        ("eye", lambda x: torch.eye(1, device=x.device)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Warning only once", "ignore:.*autograd kernel was not")
+def test_a_program_can_replace_torchs_own_kernel_for_cuda(name, call):
+    usual = call(x := leaf(1)).item()
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(name, lambda *_, **__: torch.tensor([7.0], device="cuda"), "CUDA")
+        assert (call(x).item(), call(x).is_cuda) == (7, True)
+        assert call(x.cpu()).item() == usual
+    assert call(x).item() == usual
+
+
+def doubled_on_the_gpu(x):
+    """As a library does that has a kernel, and a fallback for other devices."""
+    return x * torch.full(x.shape, 2, device=x.device) if x.is_cuda else x
+
+
+def test_a_subclass_that_intercepts_functions_sees_the_gpu():
+    class Intercepting(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            if func is torch.sin:
+                return doubled_on_the_gpu(args[0].as_subclass(torch.Tensor))
+            return super().__torch_function__(func, types, args, kwargs)
+
+    x = torch.ones(1, device="cuda").as_subclass(Intercepting)
+    assert (torch.sin(x).item(), torch.sin(x.cpu()).item()) == (2, 1)
+    assert (type(x + 1), (x + 1).is_cuda) == (Intercepting, True)
+
+
+def test_a_subclass_that_wraps_a_tensor_sees_the_gpu_and_has_gradients():
+    class Wrapper(torch.Tensor):
+        def __new__(cls, inner):
+            made = cls._make_wrapper_subclass(cls, inner.shape, device=inner.device)
+            made.inner = inner
+            return made
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return doubled_on_the_gpu(args[0].inner)
+
+    ones = torch.ones(1, device="cuda")
+    x = Wrapper(ones).requires_grad_()
+    (total := x + ones).backward(ones)
+    assert (total.item(), x.is_cuda, x.grad.is_cuda) == (2, True, True)
+
+
 def test_autocast_casts_as_on_a_gpu():
     x, weight = leaf(2, 4), leaf(4, 4)
     with torch.autocast("cuda", torch.bfloat16):
@@ -135,8 +199,10 @@ def test_a_backward_pass_counts_in_an_estimate():
     assert "torch.tanh_backward" in chip.estimate().rough
 
 
-def test_a_compiled_module_is_still_a_module():
+def test_what_is_compiled_stays_what_it_was():
     assert len(list(torch.compile(torch.nn.Linear(2, 2)).parameters())) == 2
+    assert torch.compile(Probe).apply(leaf(2))[0].is_cuda
+    assert torch.compile(leaf).__name__ == "leaf"
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import io
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -42,6 +43,7 @@ def test_only_the_runner_has_a_gpu(chip):
         with torch.accelerator.device_index(0):
             assert torch.accelerator.current_stream() == torch.cuda.default_stream()
         assert triton.runtime.driver.active.get_active_torch_device().type == "cuda"
+        assert triton.testing.get_dram_gbps() > 1000
     assert (torch.cuda.is_available(), torch.version.hip, torch.Generator, open) == before
     assert on_gpu(1).is_cpu
 
@@ -64,10 +66,13 @@ def test_only_the_runner_has_a_gpu(chip):
         lambda x: torch.empty(2, device=x.device),
         lambda x: torch.randn(2, device="cuda", generator=torch.Generator("cuda")),
         lambda x: torch.nn.Linear(2, 2).cuda()(x),
+        lambda x: torch.vmap(lambda item: item * x)(x),
+        lambda x: torch.sparse.mm(x[None].to_sparse(), x[:, None]),
         lambda x: torch.jit.trace(torch.neg, x)(x),
         lambda x: ThreadPoolExecutor(1).submit(torch.empty, 2, device="cuda").result(),
     ],
 )
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")
 def test_what_is_on_the_gpu_says_so(served, make):
     made = make(on_gpu(1.0, 2.0))
     assert (made.device, made.is_cuda, made.is_cpu) == (torch.device("cuda:0"), True, False)
@@ -85,14 +90,38 @@ def test_the_host_has_memory_of_its_own(served):
     back = moved.cpu()
     moved.zero_()
     assert moved.cuda() is moved
+    assert repr(moved) == "tensor([0., 0.], device='cuda:0')"
     assert (x.is_cpu, x.tolist(), back.is_cpu, back.tolist()) == (True, [1, 1], True, [1, 1])
     assert torch.empty_like(moved, device="cpu").is_cpu
     with pytest.raises(RuntimeError, match="same device"):
         moved + x
+    with pytest.raises(RuntimeError, match="same device"):
+        x[on_gpu(0)]
+    assert torch.tensor([moved[0], moved[1]]).is_cpu
     with pytest.raises(TypeError, match="numpy"):
         moved.numpy()
     with pytest.raises(ValueError, match="out cannot be accessed from Triton"):
         double[(1,)](moved, x)
+
+
+@pytest.mark.parametrize(
+    "move", [lambda x: x.cuda(1), lambda x: x.to("cuda:1"), lambda x: x.new_ones(1, device=1)]
+)
+def test_there_is_no_second_gpu(served, move):
+    with pytest.raises(RuntimeError, match="invalid device ordinal"):
+        move(torch.ones(1))
+
+
+def test_triton_takes_anything_with_an_address(served):
+    x, out = on_gpu(1.0, 2.0, 3.0), on_gpu(0.0, 0.0)
+
+    def shifted(by):
+        return SimpleNamespace(dtype=x.dtype, data_ptr=lambda: x.data_ptr() + by)
+
+    double[(1,)](shifted(4), triton.reinterpret(out, tl.float32))
+    assert out.tolist() == [4, 6]
+    with pytest.raises(KernelFault, match="offset 12 of x"):
+        double[(1,)](shifted(8), out)
 
 
 def test_a_grid_that_the_chip_cannot_count_is_refused(served):
@@ -170,6 +199,7 @@ def test_an_operation_that_only_gpus_have_is_our_limit(served):
 @pytest.mark.parametrize(
     ("use", "name"),
     [
+        (lambda: torch.utils.cpp_extension.CUDAExtension("it", []), "only with load_inline"),
         (lambda: torch._C._cuda_getCurrentStream(0), "_cuda_getCurrentStream"),
         (lambda: torch.cuda.CUDAGraph().enable_debug_mode(), "CUDAGraph.enable_debug_mode"),
         (

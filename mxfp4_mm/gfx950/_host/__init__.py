@@ -5,26 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .._device import Device
-from . import cuda_tensors, current, pointers, torch_device, triton_driver
-from .caches import checked_caches, require_writable_caches
-from .current import not_emulated
+from . import cuda_tensors, current, torch_device, triton_driver
+from .caches import checked_caches
 from .hip import abi, extensions
-from .hip.code_object import CodeObject, load_code_object
-from .hip.runtime import hip_runtime
-from .hip.toolchain import hip_compiler
-from .visible_gpu import threads_inherit, visible_gpu
-
-__all__ = [
-    "CodeObject",
-    "attached",
-    "checked_caches",
-    "hip_compiler",
-    "hip_runtime",
-    "load_code_object",
-    "not_emulated",
-    "require_writable_caches",
-    "visible_gpu",
-]
+from .visible_gpu import threads_inherit
 
 
 @contextmanager
@@ -35,11 +19,10 @@ def attached(device: Device) -> Iterator[None]:
         current.using(device),
         threads_inherit(),
         checked_caches(),
-        pointers.noting_views(),
         triton_driver.driver(),
         extensions.builder(),
         torch_device.answering(),
-        cuda_tensors.in_autograd(),
+        cuda_tensors.beyond_the_mode(),
         cuda_tensors.named_cuda(),
     ):
         yield

@@ -6,6 +6,7 @@ mode translates the name, and operations.py keeps track of the place below autog
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -15,8 +16,18 @@ import torch.utils._device
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from . import current, operations
-from .placement import Place, place_of, poison, put, shares_memory, tensors_in
+from . import current, operations, pointers
+from .placement import (
+    Place,
+    any_on_gpu,
+    dispatched_as,
+    place_of,
+    poison,
+    put,
+    shares_memory,
+    tensors_in,
+)
+from .torch_device import require_the_gpu
 
 _ALLOCATORS = (
     *(torch.empty, torch.empty_like, torch.empty_strided),
@@ -46,12 +57,17 @@ class _CudaTensors(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if torch.compiler.is_compiling() or (block := current.block()) is None:
             return func(*args, **kwargs)
+        if func is Tensor.data_ptr:
+            pointers.note(args[0])  # which spares a launch the search for it
         is_watched = types or torch._C._len_torch_dispatch_stack() > block.visible  # as by opcheck
         if not is_watched and (operator := operations.programs_own(func, args, kwargs)):
-            with self:  # torch would run the operator's Python code with this mode switched off
+            # torch would run the operator's Python code with this mode switched off.
+            with self, dispatched_as(any_on_gpu(*args, *kwargs.values())):
                 return torch._C._dispatch_call_boxed(operator._handle, *args, **kwargs)
         if block.visible and (answer := _answer(func, args, kwargs)) is not NotImplemented:
             return answer
+        if block.visible and torch._C._is_torch_function_enabled() and any(map(_intercepts, types)):
+            return NotImplemented  # torch then calls the subclass, with this mode still on
         func, args, destination = _for_the_cpu(func, list(args), kwargs)
         if block.visible:
             result = _placed(func, args, kwargs, destination)
@@ -62,6 +78,11 @@ class _CudaTensors(TorchFunctionMode):
         return result
 
 
+def _intercepts(subclass: type[Tensor]) -> bool:
+    owner = next(it for it in subclass.__mro__ if "__torch_function__" in vars(it))
+    return owner is not Tensor and inspect.ismethod(subclass.__torch_function__)
+
+
 def named_cuda() -> AbstractContextManager[object]:
     """Within the block, this thread can ask for tensors on "cuda"."""
     is_on = any(isinstance(mode, _CudaTensors) for mode in _get_current_function_mode_stack())
@@ -69,9 +90,15 @@ def named_cuda() -> AbstractContextManager[object]:
 
 
 @current.process_wide
-def in_autograd() -> Iterator[None]:
-    """torch switches the mode off during a call, and so in what autograd calls back."""
+def beyond_the_mode() -> Iterator[None]:
+    """torch switches it off in what autograd calls back, and never shows it a new wrapper."""
     real_push = torch._C._autograd._push_saved_tensors_default_hooks
+    real_wrapper = Tensor._make_wrapper_subclass
+
+    def wrapper(*args: Any, **kwargs: Any) -> Tensor:
+        _, _, place = _for_the_cpu(real_wrapper, [], kwargs)
+        made = real_wrapper(*args, **kwargs)
+        return put(made, place) if place and current.is_visible() else made
 
     def with_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -87,6 +114,7 @@ def in_autograd() -> Iterator[None]:
     with (
         current.replacing(torch.autograd, _engine_run_backward=run),
         current.replacing(torch._C._autograd, _push_saved_tensors_default_hooks=push),
+        current.replacing(Tensor, _make_wrapper_subclass=wrapper),
     ):
         yield
 
@@ -102,6 +130,8 @@ def _answer(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not kwargs.get("force"):
             raise TypeError("can't convert cuda:0 device type tensor to numpy. Use .cpu()")
         return func(args[0].clone(), **kwargs)
+    if func is Tensor.__repr__:
+        return f"{func(*args, **kwargs)[:-1]}, device='cuda:0')"
     if func is Tensor.type and len(args) == 1 and not kwargs:
         return func(args[0]).replace("torch.", "torch.cuda.")
     return _ANSWERS_ON_GPU.get(func, NotImplemented)
@@ -112,6 +142,7 @@ def _for_the_cpu(
 ) -> tuple[Callable[..., Any], list[Any], Place | None]:
     """The call rewritten, `kwargs` in place, and where it asks for its result."""
     if func in _MOVES:
+        _place_named(args[1] if args[1:] else kwargs.get("device"))  # refuses a second GPU
         kwargs.clear()
         return Tensor.to, [args[0], "cpu"], _MOVES[func]
     destination = None
@@ -132,34 +163,47 @@ def _for_the_cpu(
 
 
 def _place_named(device: Any) -> Place | None:
-    if isinstance(device, str | torch.device):
-        return {"cuda": Place.GPU, "cpu": Place.HOST}.get(str(device).partition(":")[0])
-    return Place.GPU if type(device) is int else None
+    kind, _, index = (f"cuda:{device}" if type(device) is int else str(device)).partition(":")
+    if kind == "cuda" and current.is_visible():
+        require_the_gpu(int(index or 0))
+    return {"cuda": Place.GPU, "cpu": Place.HOST}.get(kind)
 
 
 def _placed(func: Any, args: list[Any], kwargs: dict[str, Any], destination: Place | None) -> Any:
     inputs, name = tensors_in(*args, *kwargs.values()), getattr(func, "__name__", "")
-    source = Place.GPU if any(place_of(it) is Place.GPU for it in inputs) else Place.HOST
-    mixes = source is Place.GPU and any(it.ndim and place_of(it) is not source for it in inputs)
-    if mixes and destination is None and name.partition(".")[0] not in _MIXING:
+    source = Place.GPU if any_on_gpu(*inputs) else Place.HOST
+    if func is torch.tensor and args and not isinstance(args[0], Tensor):
+        destination = destination or Place.HOST  # wherever the numbers in its list lie
+    if source is Place.GPU and destination is None and _mixes_wrongly(name, inputs):
         raise RuntimeError(
             f"{name}: Expected all tensors to be on the same device, "
             "but found at least two devices, cuda:0 and cpu!"
         )
     if func in _CONVERSIONS and destination:
-        result = func(*args, **kwargs)
+        with dispatched_as(False):
+            result = func(*args, **kwargs)
         if (place_of(result), destination) in ((destination,) * 2, (Place.PINNED, Place.HOST)):
             return result
         return _Move.apply(result, destination)
     with operations.landing(destination, source):
         if getattr(func, "is_one_launch", False):
             return operations.run(name, func, args, kwargs, tensors_in(kwargs["out"]))
-        result = func(*args, **kwargs)
+        with dispatched_as(
+            source is Place.GPU and name not in _MIXING and operations.any_replaced()
+        ):
+            result = func(*args, **kwargs)
     if name != "__get__":  # some functions, such as `torch.tensor`, allocate unseen
         for tensor in tensors_in(result):
             if not shares_memory(tensor, inputs) and name != "grad":
                 put(tensor, destination or source)
     return result
+
+
+def _mixes_wrongly(name: str, inputs: Sequence[Tensor]) -> bool:
+    if name.partition(".")[0] in _MIXING:
+        inputs = inputs[:1] if name == "__getitem__" else []
+    others = (it for it in inputs if place_of(it) is not Place.GPU)
+    return any(it.ndim and it.numel() and not it.is_meta for it in others)
 
 
 class _Move(torch.autograd.Function):

@@ -6,6 +6,7 @@ import io
 import struct
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,8 @@ from triton.backends.amd.compiler import HIPBackend
 from triton.backends.compiler import GPUTarget
 from triton.backends.driver import DriverBase
 from triton.compiler.errors import CompileTimeAssertionFailure
-from triton.runtime.autotuner import Autotuner
 from triton.runtime.cache import get_cache_manager
+from triton.runtime.jit import TensorWrapper
 
 from .. import _hardware
 from .._assembly import read_kernels
@@ -28,8 +29,10 @@ from .._dispatch import Dispatch
 from .._fault import BuildFailure, KernelFault
 from .._kernel import Kernel
 from .._span import Span
-from . import caches, current, placement, printing, queues
+from . import caches, current, placement, queues
 from .hip.kernels import kernel_of, triton_function
+from .hip.modules import pack
+from .hip.support import device_libraries
 from .launch import launch
 from .pointers import search
 from .torch_device import PROPERTIES
@@ -74,30 +77,20 @@ class _Launcher:
             for (name, kind), value in zip(self._signature.items(), values, strict=True)
             for leaf in _leaves(name, kind, value)
         ]
-        packed = bytearray(kernel.metadata["kernarg_segment_size"])
-        pointers = []
+        packed, pointers = [], []
         # The slots left over are Triton's scratch pointers, which stay null, and hidden arguments.
         for (name, kind, value), slot in zip(leaves, kernel.arguments, strict=False):
-            if kind.startswith("*") and hasattr(value, "data_ptr"):
-                span = _span(name, value)
-                pointers.append((slot.offset, name, span))
-                value = span.start
-            elif kind.startswith("*") and value and (found := search(value)):
-                pointers.append((slot.offset, name, found))
-            packed[slot.offset : slot.offset + slot.size] = _pack(kind, value, slot.size)
-        if x * y * z:
-            dispatch = Dispatch(
-                kernel,
-                (x, y, z),
-                self._block,
-                self._lds,
-                bytes(packed),
-                pointers,
-                from_triton=True,
-            )
-            if not dispatch.has_valid_grid:
-                raise RuntimeError(f"Triton Error [HIP]: invalid argument: a grid of {x, y, z}")
-            launch(stream or queues.DEFAULT, dispatch)
+            if kind.startswith("*") and value is not None:
+                value, span = _pointer(name, value)
+                pointers += [(slot.offset, name, span)] if span else []
+            packed.append(_pack(kind, value, slot.size))
+        dispatch = Dispatch(
+            kernel, (x, y, z), self._block, self._lds, pack(kernel, packed), pointers
+        )
+        if dispatch.has_valid_grid:
+            launch(stream or queues.DEFAULT, replace(dispatch, from_triton=True))
+        elif x * y * z:
+            raise RuntimeError(f"Triton Error [HIP]: invalid argument: a grid of {x, y, z}")
 
 
 def _leaves(name: str, kind: Any, value: Any) -> Iterator[tuple[str, str, Any]]:
@@ -113,15 +106,19 @@ def _leaves(name: str, kind: Any, value: Any) -> Iterator[tuple[str, str, Any]]:
         yield name, kind, value
 
 
-def _span(name: str, value: Any) -> Span:
-    tensor = value if isinstance(value, torch.Tensor) else value.base  # triton.reinterpret
+def _pointer(name: str, value: Any) -> tuple[int, Span | None]:
+    """Triton takes an address, or anything that has `data_ptr`."""
+    tensor = value.base if isinstance(value, TensorWrapper) else value
+    if not isinstance(tensor, torch.Tensor):
+        address = value.data_ptr() if hasattr(value, "data_ptr") else value
+        return address, search(address) if address else None
     with torch._C.DisableTorchFunction():
         if not tensor.is_cpu:
             raise ValueError(f"{name} is on {tensor.device}, but the emulator takes CPU tensors")
         span = Span.of(tensor)
     if span.size and not placement.reachable(span):
         raise ValueError(f"Pointer argument {name} cannot be accessed from Triton (cpu tensor?)")
-    return span
+    return span.start, span
 
 
 def _pack(kind: str, value: Any, size: int) -> bytes:
@@ -140,12 +137,13 @@ def _benchmark(
     **__: Any,
 ) -> Any:
     milliseconds = current.device().benchmark(fn)
-    if quantiles and len(quantiles) > 1:
-        return [milliseconds] * len(quantiles)
-    return [milliseconds] if return_mode == "all" and not quantiles else milliseconds
+    return triton.testing._summarize_statistics([milliseconds], quantiles, return_mode)
 
 
-class _Utils:
+class _Driver(DriverBase):
+    launcher_cls = _Launcher
+    utils = property(lambda self: self)
+
     def get_device_properties(self, device: int) -> dict[str, Any]:
         return {
             "arch": PROPERTIES.gcnArchName,
@@ -154,6 +152,8 @@ class _Utils:
             "max_num_regs": PROPERTIES.regs_per_multiprocessor,
             "max_threads_per_sm": PROPERTIES.max_threads_per_multi_processor,
             "sm_clock_rate": PROPERTIES.clock_rate,
+            "mem_clock_rate": PROPERTIES.memory_clock_rate,
+            "mem_bus_width": PROPERTIES.memory_bus_width,
             "warpSize": PROPERTIES.warp_size,
         }
 
@@ -165,11 +165,6 @@ class _Utils:
         registers, spills = fact(b".vgpr_count"), fact(b".private_segment_fixed_size") // 4
         # No module handle: Triton would ask whichever driver is active later to unload it.
         return None, triton_function(binary, name), registers, spills, _hardware.MAX_THREADS
-
-
-class _Driver(DriverBase):
-    launcher_cls = _Launcher
-    utils = _Utils()
 
     @classmethod
     def is_active(cls) -> bool:
@@ -210,7 +205,7 @@ _real_compile, _real_options = triton.JITFunction._do_compile, HIPBackend.parse_
 
 def _compile(function: Any, *args: Any, **kwargs: Any) -> Any:
     try:
-        with caches.writing_kernels():
+        with caches.writing(caches.KERNELS):
             return _real_compile(function, *args, **kwargs)
     except (CompileTimeAssertionFailure, KernelFault, MemoryError):
         raise  # a static assertion is how a kernel tells the autotuner to skip a configuration
@@ -223,7 +218,7 @@ def _compile(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _options(backend: Any, options: dict[str, Any]) -> Any:
     # Triton links a library if an undefined function's name contains the library's.
-    libraries = {"printf": str(printing.LIBRARY), **dict(options.get("extern_libs") or {})}
+    libraries = {"printf": str(device_libraries()[0]), **dict(options.get("extern_libs") or {})}
     return _real_options(backend, {**options, "extern_libs": libraries})
 
 
@@ -243,8 +238,6 @@ def driver() -> Iterator[None]:
         mock.patch.object(type(triton.runtime.driver), "_active", active, create=True),
         current.replacing(triton.testing, do_bench=_benchmark, do_bench_cudagraph=_benchmark),
         current.replacing(triton.JITFunction, _do_compile=_compile),
-        # A stored winner would mislead a real chip, and spare a later run its checks.
-        current.replacing(Autotuner, check_disk_cache=lambda _, key, configs, tune: tune()),
         current.replacing(HIPBackend, parse_options=_options),
     ):
         yield

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
@@ -136,8 +138,16 @@ def text(value: str | bytes) -> bytes:
     return value.encode() if isinstance(value, str) else value
 
 
+@functools.cache
+def name_in_cpp(dtype: torch.dtype) -> str:
+    with placement.unseen(), warnings.catch_warnings(action="ignore"):  # that some are experimental
+        return torch.empty(0, dtype=dtype).type().rpartition(".")[2].removesuffix("Tensor")
+
+
+@functools.cache
 def dtype(name: str) -> torch.dtype:
-    return getattr(torch, name)
+    dtypes = (it for it in vars(torch).values() if isinstance(it, torch.dtype))
+    return next(it for it in dtypes if name_in_cpp(it) == name)
 
 
 def options(dtype: torch.dtype | None, device: str | None, pinned: bool) -> dict[str, Any]:
@@ -194,24 +204,10 @@ def call(owner: torch.Tensor | None, name: str, *values: Any) -> Any:
     return getattr(torch if owner is None else owner, name)(*positional, **named)
 
 
-def _slice(
-    tensor: torch.Tensor,
-    dim: int = 0,
-    start: int | None = None,
-    end: int | None = None,
-    step: int = 1,
-) -> torch.Tensor:
-    return tensor[(slice(None),) * (dim % tensor.ndim) + (slice(start, end, step),)]
-
-
 def _to(tensor: torch.Tensor, *flags: Any, **named: Any) -> torch.Tensor:
     if flags and isinstance(flags[0], torch.Tensor):
         return tensor.to(*flags)
     return tensor.to(**named, **dict(zip(("non_blocking", "copy"), flags, strict=False)))
-
-
-def slice_of(start: int | None, stop: int | None, step: int | None) -> slice:
-    return slice(start, stop, step)
 
 
 def _subscript(indices: list[Any]) -> tuple[Any, ...]:
@@ -225,9 +221,10 @@ def _index_put(tensor: torch.Tensor, indices: list[Any], value: Any) -> torch.Te
 
 # The operations that Python lacks, or spells otherwise.
 _OURS: dict[str, Callable[..., Any]] = {
+    "Slice": slice,
     "from_blob": from_blob,
     "index": lambda tensor, indices: tensor[_subscript(indices)],
     "index_put_": _index_put,
-    "slice": _slice,
+    "slice": torch.ops.aten.slice,
     "to": _to,
 }

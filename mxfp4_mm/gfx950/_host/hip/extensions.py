@@ -40,7 +40,7 @@ def _build(options: dict[str, Any], files: list[Path]) -> Any:
         chosen = flags if name.endswith(DEVICE_SUFFIXES) else host_flags
         return build.host_object(name, hipify(text), chosen)
 
-    caches.require_writable_kernels()  # or each thread would put that on the chip's record
+    caches.require_writable(caches.KERNELS)  # or each thread would put that on the chip's record
     with ThreadPoolExecutor(2) as pool:
         objects = list(pool.map(compiled, *zip(*sources, strict=True)))
     path = build.library(objects, runtime.path())
@@ -73,7 +73,7 @@ def as_on_rocm() -> Iterator[None]:
     """What programs, and `torch.cuda._compile_kernel`, ask in order to find the toolkit."""
     facts: dict[str, Any] = {"ROCM_HOME": ROCM, "HIP_HOME": f"{ROCM}/hip", "IS_HIP_EXTENSION": True}
     with (
-        mock.patch.multiple(caches.torchs_builder(), **facts),
+        mock.patch.multiple(caches.torchs_builder(), **facts, CUDAExtension=limits.python_module),
         mock.patch.dict(os.environ, ROCM_PATH=ROCM),
     ):
         os.environ.pop("PYTORCH_ROCM_ARCH", None)  # it was meant for this machine's real GPU

@@ -21,6 +21,7 @@ static hipError_t only_device(int index) { return index ? hipErrorInvalidDevice 
 extern "C" {
 
 hipError_t emulator_kernel_facts(const void* function, KernelFacts*);
+hipError_t emulator_launch(const void* function, dim3 grid, dim3 block, size_t lds, hipStream_t, void** arguments, void** extra);
 hipError_t emulator_lacks(const char* what);
 
 void __hipUnregisterFatBinary(void*) {}
@@ -47,6 +48,7 @@ hipError_t hipGetDeviceCount(int* count) { return answer(count, 1); }
 hipError_t hipDeviceGet(hipDevice_t* device, int index) { return *device = 0, only_device(index); }
 hipError_t hipSetDevice(int index) { return only_device(index); }
 hipError_t hipDeviceCanAccessPeer(int* can, int, int) { return answer(can, 0); }
+hipError_t hipHostGetDevicePointer(void** out, void* pointer, unsigned) { return answer(out, pointer); }
 hipError_t hipRuntimeGetVersion(int* version) { return answer(version, HIP_VERSION); }
 hipError_t hipDriverGetVersion(int* version) { return answer(version, HIP_VERSION); }
 
@@ -58,24 +60,14 @@ hipError_t hipMemGetInfo(size_t* free, size_t* total) {
   return *free = *total = TOTAL_MEMORY, hipSuccess;
 }
 
-hipError_t hipMemcpyHtoDAsync(hipDeviceptr_t to, const void* from, size_t n, hipStream_t stream) {
-  return hipMemcpyAsync(to, from, n, hipMemcpyHostToDevice, stream);
-}
-hipError_t hipMemcpyDtoHAsync(void* to, hipDeviceptr_t from, size_t n, hipStream_t stream) {
-  return hipMemcpyAsync(to, from, n, hipMemcpyDeviceToHost, stream);
-}
-hipError_t hipMemcpyDtoDAsync(hipDeviceptr_t to, hipDeviceptr_t from, size_t n, hipStream_t stream) {
-  return hipMemcpyAsync(to, from, n, hipMemcpyDeviceToDevice, stream);
-}
-hipError_t hipMemcpyHtoD(hipDeviceptr_t to, const void* from, size_t n) {
-  return hipMemcpyHtoDAsync(to, from, n, nullptr);
-}
-hipError_t hipMemcpyDtoH(void* to, hipDeviceptr_t from, size_t n) {
-  return hipMemcpyDtoHAsync(to, from, n, nullptr);
-}
-hipError_t hipMemcpyDtoD(hipDeviceptr_t to, hipDeviceptr_t from, size_t n) {
-  return hipMemcpyDtoDAsync(to, from, n, nullptr);
-}
+#define COPIES(name, From, kind)                                                         \
+  hipError_t name##Async(void* to, From* from, size_t n, hipStream_t stream) {          \
+    return hipMemcpyAsync(to, from, n, kind, stream);                                   \
+  }                                                                                     \
+  hipError_t name(void* to, From* from, size_t n) { return hipMemcpy(to, from, n, kind); }
+COPIES(hipMemcpyHtoD, const void, hipMemcpyHostToDevice)
+COPIES(hipMemcpyDtoH, void, hipMemcpyDeviceToHost)
+COPIES(hipMemcpyDtoD, void, hipMemcpyDeviceToDevice)
 
 hipError_t hipMallocPitch(void** pointer, size_t* pitch, size_t width, size_t height) {
   return *pitch = (width + 255) / 256 * 256, hipMalloc(pointer, *pitch * height);
@@ -89,6 +81,26 @@ hipError_t hipMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t 
 hipError_t hipMemcpy2D(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width,
                        size_t height, hipMemcpyKind kind) {
   return hipMemcpy2DAsync(to, to_pitch, from, from_pitch, width, height, kind, nullptr);
+}
+
+hipError_t hipLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments, size_t lds, hipStream_t stream) {
+  return emulator_launch(function, grid, block, unsigned(lds), stream, arguments, nullptr);
+}
+#define SAME_AS(name, other) asm(".globl " #name "\n" #name " = " #other);
+SAME_AS(hipLaunchCooperativeKernel, hipLaunchKernel) SAME_AS(hipExtLaunchKernel, hipLaunchKernel)
+
+hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned x, unsigned y, unsigned z, unsigned width, unsigned height,
+                                 unsigned depth, unsigned lds, hipStream_t stream, void** arguments, void** extra) {
+  return emulator_launch(function, {x, y, z}, {width, height, depth}, lds, stream, arguments, extra);
+}
+
+// Its grid counts threads, not workgroups.
+hipError_t hipExtModuleLaunchKernel(hipFunction_t function, unsigned x, unsigned y, unsigned z, unsigned width,
+                                    unsigned height, unsigned depth, size_t lds, hipStream_t stream,
+                                    void** arguments, void** extra) {
+  if (!width || !height || !depth) return hipErrorInvalidConfiguration;
+  if (x % width || y % height || z % depth) return emulator_lacks("launches of partial workgroups");
+  return hipModuleLaunchKernel(function, x / width, y / height, z / depth, width, height, depth, lds, stream, arguments, extra);
 }
 
 hipError_t hipOccupancyMaxPotentialBlockSize(int* grid, int* block, const void* function, size_t lds, int limit) {
@@ -107,6 +119,8 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* out, int index) {
   chip.multiProcessorCount = MULTI_PROCESSOR_COUNT;
   chip.warpSize = WARP_SIZE;
   chip.clockRate = CLOCK_RATE;
+  chip.memoryClockRate = MEMORY_CLOCK_RATE;
+  chip.memoryBusWidth = MEMORY_BUS_WIDTH;
   chip.totalGlobalMem = TOTAL_MEMORY;
   chip.l2CacheSize = L2_CACHE_SIZE;
   chip.regsPerBlock = chip.regsPerMultiprocessor = REGS_PER_MULTIPROCESSOR;

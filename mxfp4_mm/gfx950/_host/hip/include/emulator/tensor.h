@@ -34,47 +34,20 @@ template <> struct Convert<Argument> {
   DO(clamp) DO(clamp_max) DO(clamp_min) DO(clone) DO(div) DO(exp) DO(exp2) DO(flatten) DO(floor)   \
   DO(gather) DO(index_select) DO(log2) DO(matmul) DO(maximum) DO(mean) DO(minimum) DO(mm) DO(mul)  \
   DO(narrow) DO(neg) DO(permute) DO(repeat_interleave) DO(reshape) DO(round) DO(select) DO(slice)  \
-  DO(squeeze) DO(sub) DO(sum) DO(t) DO(transpose) DO(unsqueeze)
+  DO(squeeze) DO(sub) DO(sum) DO(t) DO(transpose) DO(unsqueeze) DO(addmm) DO(argmax) DO(cumsum)    \
+  DO(log) DO(pow) DO(relu) DO(rsqrt) DO(sigmoid) DO(softmax) DO(sqrt) DO(tanh) DO(tril) DO(triu)
 #define EMULATOR_METHODS(DO)                                                                       \
   DO(add_) DO(contiguous) DO(copy_) DO(cpu) DO(cuda) DO(detach) DO(expand) DO(fill_) DO(mul_)      \
   DO(new_empty) DO(new_full) DO(new_ones) DO(new_zeros) DO(repeat) DO(resize_) DO(to) DO(type_as)  \
-  DO(index) DO(index_put_) DO(view) DO(view_as) DO(zero_)
+  DO(index) DO(index_put_) DO(view) DO(view_as) DO(zero_) DO(clamp_) DO(div_) DO(sub_)
 #define EMULATOR_FUNCTIONS(DO)                                                                     \
   DO(arange) DO(cat) DO(constant_pad_nd) DO(empty) DO(empty_like) DO(empty_strided) DO(full)       \
   DO(full_like) DO(ones) DO(ones_like) DO(rand) DO(randn) DO(stack) DO(tensor) DO(where) DO(zeros) \
-  DO(zeros_like)
+  DO(zeros_like) DO(eye) DO(randint)
 
 namespace at {
 
 using namespace c10;
-
-template <class T> struct DefaultPtrTraits { using PtrType = T*; };
-template <class T> struct RestrictPtrTraits { using PtrType = T* __restrict__; };
-
-// All of torch's accessors are this one, which carries its sizes and strides.
-template <class T, size_t N, template <class> class Traits = DefaultPtrTraits, class Index = int64_t>
-struct TensorAccessor {
-  typename Traits<T>::PtrType start;
-  Index lengths[N], steps[N];
-
-  EMULATOR_BOTH Index size(Index dim) const { return lengths[dim]; }
-  EMULATOR_BOTH Index stride(Index dim) const { return steps[dim]; }
-  EMULATOR_BOTH T* data() const { return start; }
-  EMULATOR_BOTH decltype(auto) operator[](Index index) const {
-    if constexpr (N == 1) {
-      return start[index * steps[0]];
-    } else {
-      TensorAccessor<T, N - 1, Traits, Index> row{start + index * steps[0]};
-      for (size_t i = 1; i < N; ++i) row.lengths[i - 1] = lengths[i], row.steps[i - 1] = steps[i];
-      return row;
-    }
-  }
-};
-#define EMULATOR_ACCESSOR(Index, ...) \
-  template <class T, size_t N, template <class> class Traits = DefaultPtrTraits, class I = Index> __VA_ARGS__
-EMULATOR_ACCESSOR(int64_t, using GenericPackedTensorAccessor = TensorAccessor<T, N, Traits, I>;)
-EMULATOR_ACCESSOR(int32_t, using PackedTensorAccessor32 = TensorAccessor<T, N, Traits, I>;)
-EMULATOR_ACCESSOR(int64_t, using PackedTensorAccessor64 = TensorAccessor<T, N, Traits, I>;)
 
 class Tensor {
  public:
@@ -88,8 +61,8 @@ class Tensor {
     return held;
   }
 
-  IntArrayRef sizes() const { return python().attribute("shape").as<IntArrayRef>(); }
-  IntArrayRef strides() const { return ask<IntArrayRef>("stride"); }
+  IntArrayRef sizes() const { return kept("size"); }
+  IntArrayRef strides() const { return kept("stride"); }
   int64_t size(int64_t dim) const { return ask<int64_t>("size", dim); }
   int64_t stride(int64_t dim) const { return ask<int64_t>("stride", dim); }
   int64_t dim() const { return ask<int64_t>("dim"); }
@@ -110,7 +83,8 @@ class Tensor {
   ScalarType dtype() const { return scalar_type(); }
   bool is_cuda() const { return emulator::bindings("is_cuda", python()).as<bool>(); }
   bool is_cpu() const { return !is_cuda(); }
-  Device device() const { return is_cuda() ? kCUDA : kCPU; }
+  Device type() const { return device(); }
+  Device device() const { return is_cuda() ? Device(kCUDA, 0) : Device(kCPU); }
   DeviceIndex get_device() const { return device().index(); }
   TensorOptions options() const { return TensorOptions(dtype()).device(device()); }
 
@@ -122,20 +96,22 @@ class Tensor {
     TORCH_CHECK(wanted == dtype(), "expected scalar type ", wanted, " but found ", dtype());
     return static_cast<T*>(data_ptr());
   }
+  template <class T> T* data() const { return data_ptr<T>(); }
   void* mutable_data_ptr() const { return data_ptr(); }
   const void* const_data_ptr() const { return data_ptr(); }
   template <class T> T* mutable_data_ptr() const { return data_ptr<T>(); }
   template <class T> const T* const_data_ptr() const { return data_ptr<T>(); }
 
-  EMULATOR_ACCESSOR(int64_t, auto accessor() const) {
-    TORCH_CHECK(dim() == N, "TensorAccessor expected ", N, " dims but tensor has ", dim());
-    TensorAccessor<T, N, Traits, I> made{data_ptr<T>()};
-    for (size_t i = 0; i < N; ++i) made.lengths[i] = size(i), made.steps[i] = stride(i);
-    return made;
+#define EMULATOR_ACCESSOR(name, ...)                                                              \
+  template <class T, size_t N, template <class> class Traits = DefaultPtrTraits, class I = int64_t> \
+  auto name() const {                                                                             \
+    TORCH_CHECK(dim() == N, "TensorAccessor expected ", N, " dims but tensor has ", dim());       \
+    return __VA_ARGS__(data_ptr<T>(), sizes().data(), strides().data());                          \
   }
-  EMULATOR_ACCESSOR(int64_t, auto generic_packed_accessor() const) { return accessor<T, N, Traits, I>(); }
-  EMULATOR_ACCESSOR(int32_t, auto packed_accessor32() const) { return accessor<T, N, Traits, I>(); }
-  EMULATOR_ACCESSOR(int64_t, auto packed_accessor64() const) { return accessor<T, N, Traits, I>(); }
+  EMULATOR_ACCESSOR(accessor, TensorAccessor<T, N>)
+  EMULATOR_ACCESSOR(generic_packed_accessor, GenericPackedTensorAccessor<T, N, Traits, I>)
+  EMULATOR_ACCESSOR(packed_accessor32, PackedTensorAccessor32<T, N, Traits>)
+  EMULATOR_ACCESSOR(packed_accessor64, PackedTensorAccessor64<T, N, Traits>)
 
 #define EMULATOR_METHOD(name) \
   Tensor name(EMULATOR_PARAMETERS) const { return Tensor(emulator::bindings("call", python(), #name, a, b, c, d, e)); }
@@ -147,6 +123,13 @@ class Tensor {
  private:
   template <class T, class... A> T ask(const char* method, const A&... arguments) const {
     return python().attribute(method)(arguments...).template as<T>();
+  }
+
+  // An IntArrayRef owns nothing.
+  IntArrayRef kept(const char* method) const {
+    static auto& all = *new std::set<std::vector<int64_t>>;
+    emulator::Gil gil;
+    return *all.insert(ask<std::vector<int64_t>>(method)).first;
   }
 
   emulator::Object held;
@@ -182,10 +165,13 @@ EMULATOR_FUNCTIONS(EMULATOR_FUNCTION)
 EMULATOR_OPERATIONS(EMULATOR_OPERATION)
 EMULATOR_INTO(add) EMULATOR_INTO(matmul) EMULATOR_INTO(mm) EMULATOR_INTO(sum)
 
-inline Tensor operator+(const Tensor& x, emulator::Argument y) { return x.add(y); }
-inline Tensor operator-(const Tensor& x, emulator::Argument y) { return x.sub(y); }
-inline Tensor operator*(const Tensor& x, emulator::Argument y) { return x.mul(y); }
-inline Tensor operator/(const Tensor& x, emulator::Argument y) { return x.div(y); }
+#define EMULATOR_SIGN(sign, name, reflected)                                                               \
+  inline Tensor operator sign(const Tensor& x, emulator::Argument y) { return x.name(y); }                \
+  template <class T, class = std::enable_if_t<std::is_arithmetic_v<T>>>                                    \
+  Tensor operator sign(T x, const Tensor& y) { return Tensor(y.python().attribute(reflected)(x)); }        \
+  inline Tensor operator sign##=(const Tensor& x, emulator::Argument y) { return x.name##_(y); }
+EMULATOR_SIGN(+, add, "__radd__") EMULATOR_SIGN(-, sub, "__rsub__") EMULATOR_SIGN(*, mul, "__rmul__") EMULATOR_SIGN(/, div, "__rtruediv__")
+inline Tensor operator-(const Tensor& x) { return x.neg(); }
 
 inline Tensor from_blob(void* data, EMULATOR_PARAMETERS) {
   return Tensor(emulator::bindings("call", emulator::Object::none(), "from_blob", size_t(data), a, b, c));
@@ -204,7 +190,7 @@ constexpr auto None = std::nullopt;
 constexpr const char* Ellipsis = "...";
 inline emulator::Object Slice(optional<int64_t> start = None, optional<int64_t> stop = None,
                               optional<int64_t> step = None) {
-  return emulator::bindings("slice_of", start, stop, step);
+  return emulator::bindings("call", None, "Slice", start, stop, step);
 }
 }  // namespace indexing
 
@@ -222,36 +208,3 @@ constexpr Dtype kU8 = kByte, kI8 = kChar, kI16 = kShort, kI32 = kInt, kI64 = kLo
 constexpr Dtype kF16 = kHalf, kF32 = kFloat, kF64 = kDouble;
 
 }  // namespace torch
-
-namespace emulator {
-template <c10::ScalarType> struct Element;
-#define EMULATOR_ELEMENT(name, python, T) template <> struct Element<c10::k##name> { using Type = T; };
-EMULATOR_DTYPES(EMULATOR_ELEMENT)
-}
-
-#define AT_DISPATCH_CASE(dtype, ...) \
-  case dtype: { using scalar_t = emulator::Element<dtype>::Type; return __VA_ARGS__(); }
-#define AT_DISPATCH_SWITCH(dtype, name, ...)                                   \
-  [&] {                                                                        \
-    switch (dtype) {                                                           \
-      __VA_ARGS__                                                              \
-      default: AT_ERROR('"', name, "\" not implemented for '", dtype, "'");    \
-    }                                                                          \
-  }()
-#define AT_DISPATCH_CASE_FLOATING_TYPES(...) \
-  AT_DISPATCH_CASE(c10::kDouble, __VA_ARGS__) AT_DISPATCH_CASE(c10::kFloat, __VA_ARGS__)
-#define AT_DISPATCH_FLOATING_TYPES(dtype, name, ...) \
-  AT_DISPATCH_SWITCH(dtype, name, AT_DISPATCH_CASE_FLOATING_TYPES(__VA_ARGS__))
-#define AT_DISPATCH_FLOATING_TYPES_AND(extra, dtype, name, ...)                \
-  AT_DISPATCH_SWITCH(dtype, name, AT_DISPATCH_CASE_FLOATING_TYPES(__VA_ARGS__) \
-                     AT_DISPATCH_CASE(extra, __VA_ARGS__))
-#define AT_DISPATCH_FLOATING_TYPES_AND2(first, second, dtype, name, ...)       \
-  AT_DISPATCH_SWITCH(dtype, name, AT_DISPATCH_CASE_FLOATING_TYPES(__VA_ARGS__) \
-                     AT_DISPATCH_CASE(first, __VA_ARGS__) AT_DISPATCH_CASE(second, __VA_ARGS__))
-#define AT_DISPATCH_CASE_INTEGRAL_TYPES(...)                                                        \
-  AT_DISPATCH_CASE(c10::kByte, __VA_ARGS__) AT_DISPATCH_CASE(c10::kChar, __VA_ARGS__)               \
-  AT_DISPATCH_CASE(c10::kShort, __VA_ARGS__) AT_DISPATCH_CASE(c10::kInt, __VA_ARGS__) AT_DISPATCH_CASE(c10::kLong, __VA_ARGS__)
-#define AT_DISPATCH_INTEGRAL_TYPES(dtype, name, ...) AT_DISPATCH_SWITCH(dtype, name, AT_DISPATCH_CASE_INTEGRAL_TYPES(__VA_ARGS__))
-#define AT_DISPATCH_ALL_TYPES(dtype, name, ...) \
-  AT_DISPATCH_SWITCH(dtype, name, AT_DISPATCH_CASE_INTEGRAL_TYPES(__VA_ARGS__) AT_DISPATCH_CASE_FLOATING_TYPES(__VA_ARGS__))
-#define AT_DISPATCH_FLOATING_TYPES_AND_HALF(...) AT_DISPATCH_FLOATING_TYPES_AND(c10::kHalf, __VA_ARGS__)
