@@ -38,8 +38,9 @@ class Rotation(nn.Module):
 
     def signs(self) -> Tensor | None:
         """The int8 signs of a Hadamard matrix, from which the constructor makes the same one."""
-        signs = self.matrix.sign()
-        is_hadamard = signs.all() and self.matrix.equal(signs / math.sqrt(len(signs)))
+        matrix = self.matrix.cpu()  # a GPU multiplies by the inverse, which may round otherwise
+        signs = matrix.sign()
+        is_hadamard = signs.all() and matrix.equal(signs / math.sqrt(len(signs)))
         return signs.to(torch.int8) if is_hadamard else None
 
     def extra_repr(self) -> str:

@@ -14,7 +14,7 @@ from transformers.modeling_utils import PreTrainedModel
 from mxfp4_mm._experts import MXFP4Experts
 from mxfp4_mm._formats import BLOCK
 from mxfp4_mm._linear import MXFP4Linear
-from mxfp4_mm._models import layers, naming, quantizer, saved, saving
+from mxfp4_mm._models import layers, naming, notice, quantizer, saved, saving, unstacking
 from mxfp4_mm._models.compressed_tensors import MXFP4, PACKED
 from mxfp4_mm._models.scaling import ScaledActivation
 from mxfp4_mm._rotation import hadamard
@@ -31,7 +31,7 @@ def export(model: Any, folder: str | os.PathLike[str], max_shard_size: int | str
     quantised = layers.named(model, MXFP4Linear)
     for name in quantised:
         state[f"{name}.weight_packed"] = state.pop(f"{name}.weight")
-    experts = _unstack_experts(model, state)
+    unstacked = unstacking.unstack(model, state)
     # Servers know a model by the names that its makers stored. Those may join layers, though.
     original = naming.original_names(model)
     keeps_names = any(original(name) is None for name in quantised)
@@ -42,8 +42,12 @@ def export(model: Any, folder: str | os.PathLike[str], max_shard_size: int | str
         stored = [] if keeps_names else filter(None, map(original, names))
         return list(dict.fromkeys([*names, *stored]))
 
-    config = _quantization_config(model, settings, spellings, experts)
-    config["transform_config"] = _transforms(settings, state, spellings)
+    config = _quantization_config(model, settings, spellings)
+    config["transform_config"] = _transforms(settings, state, spellings, unstacked)
+    reason = notice.reason(
+        has_rotations=bool(settings["rotations"]),
+        stacks_experts=all(weight.is_as_published for weight in unstacked.values()),
+    )
     with (
         _untied(model, state),
         saving.written_whole(model, folder) as staging,
@@ -57,12 +61,10 @@ def export(model: Any, folder: str | os.PathLike[str], max_shard_size: int | str
             max_shard_size=max_shard_size,
             save_original_format=not keeps_names,
         )
-    if settings["rotations"]:
-        print(
-            "The checkpoint has rotations. vLLM applies them; in plain transformers, call "
-            "compressed_tensors.transform.apply_transform_config with its transform_config.",
-            file=sys.stderr,
-        )
+        if reason and saving.is_first_rank():
+            notice.write(staging, reason)
+    if reason:
+        print(f"The checkpoint is for servers: {reason}.", file=sys.stderr)
 
 
 def _require_expressible(model: Any) -> None:
@@ -81,6 +83,9 @@ def _require_expressible(model: Any) -> None:
         if layer.was_conv1d:
             raise _inexpressible(f"{name}, which is a Conv1D in its model")
         _require_whole_blocks(name, layer.in_features)
+    for name, layer in layers.named(model, MXFP4Experts).items():
+        for weight in layer._weights:
+            _require_whole_blocks(f"{name}.{weight}", layer._source(weight)().k)
 
 
 def _require_whole_blocks(name: str, k: int) -> None:
@@ -94,29 +99,9 @@ def _inexpressible(what: str) -> ValueError:
     return ValueError(f"compressed-tensors cannot express {what}")
 
 
-def _unstack_experts(model: Any, state: dict[str, Tensor]) -> set[str]:
-    """The format knows only linear layers, so store those of each expert. Returns their modules."""
-    found, parts_of = layers.named(model, MXFP4Experts), naming.experts_layers(model)
-    for name, layer in found.items():
-        if saved.rotations_of(layer):
-            raise _inexpressible(f"the rotations of the experts {name}, which calibrated W4A4 has")
-        for weight in layer._weights:
-            key, k = f"{name}.{weight}", layer._sizes[weight][1]
-            if not (parts := parts_of(key)) or layer.has_bias or layer.is_transposed:
-                raise _inexpressible(f"{name}, as this model keeps its experts in one tensor")
-            _require_whole_blocks(key, k)
-            for ending, stored in (("", "weight_packed"), ("_scale", "weight_scale")):
-                for index, rows in enumerate(state.pop(key + ending)):
-                    for part, own in zip(parts, rows.chunk(len(parts)), strict=True):
-                        state[f"{part.replace('*', str(index))}.{stored}"] = own.clone()
-    return set(found)
-
-
-def _quantization_config(
-    model: Any, settings: Any, spellings: Spellings, experts: set[str]
-) -> dict[str, Any]:
+def _quantization_config(model: Any, settings: Any, spellings: Spellings) -> dict[str, Any]:
     """The commonest recipe is given for all linear layers, as servers join and rename some."""
-    plain_experts = layers.experts(model)
+    experts, plain_experts = layers.named(model, MXFP4Experts), layers.experts(model)
     by_recipe: dict[str, list[str]] = defaultdict(list)
     for group in settings["groups"]:
         by_recipe[group["activations"]] += group["layers"]
@@ -157,17 +142,27 @@ def _quantization_config(
     }
 
 
-def _transforms(settings: Any, state: dict[str, Tensor], spellings: Spellings) -> dict[str, Any]:
+def _transforms(
+    settings: Any,
+    state: dict[str, Tensor],
+    spellings: Spellings,
+    unstacked: dict[str, unstacking.Unstacked],
+) -> dict[str, Any]:
     """Move each rotation's matrix to its layers. Its inverse is in their weights already."""
     schemes = {}
     for index, rotation in enumerate(settings["rotations"]):
-        matrix, names = state.pop(rotation["tensor"]).cpu(), rotation["layers"]
+        matrix = state.pop(rotation["tensor"]).cpu()
+        names = [name for name in rotation["layers"] if name not in unstacked]
+        targets = spellings(names)
+        for weight in filter(None, map(unstacked.get, rotation["layers"])):
+            targets += map(weight.target, spellings([weight.module]))
+            names += weight.layers()
         if matrix.is_floating_point():
             kind = "random-matrix"
         else:
             is_usual = matrix.equal(hadamard(len(matrix)).matrix.sign().to(matrix.dtype))
             kind = "hadamard" if is_usual else "random-hadamard"
-        use = {"targets": spellings(names), "location": "input", "inverse": False, "ignore": []}
+        use = {"targets": targets, "location": "input", "inverse": False, "ignore": []}
         schemes[f"r{index}"] = {
             "type": kind,
             "head_dim": len(matrix),

@@ -11,7 +11,7 @@ from typing import Any
 import transformers
 from torch import nn
 
-from mxfp4_mm._models import quantizer, saved, saving, summary
+from mxfp4_mm._models import notice, quantizer, saved, saving, summary
 
 # The options of `from_pretrained` that say where the files are.
 _HUB_OPTIONS = (
@@ -52,6 +52,7 @@ def load(source: str | os.PathLike[str], verbose: bool, options: dict[str, Any])
         )
         options = unused | for_both | for_model
 
+    notice.remove(config)
     settings = _take_quantization_config(config)
     reader = quantizer.reader_for(settings)  # refuses before any weights are downloaded
     # transformers keeps the other producers' names for their own libraries.

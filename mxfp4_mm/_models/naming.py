@@ -20,6 +20,9 @@ from transformers.core_model_loading import (
 
 from mxfp4_mm._models.checkpoint import Layer, Tensors, unsupported
 
+# Producers' own names for an expert's layers, where transformers expects the model's makers'.
+USUAL_PARTS = {"gate_up_proj": ("gate_proj", "up_proj")}
+
 _WEIGHT_NAMES = ("weight", "weight_packed", "b_shuffle", "scales")
 _QUANTISED_EXPERTS = re.compile(r"(^|\.)experts\.(\d+\..*|\w+)_(scale|scales|blocks)$")
 

@@ -46,14 +46,21 @@ def wrap(save_pretrained: Callable[..., Any], adopt: Callable[[Any], None]) -> C
 @contextlib.contextmanager
 def written_whole(model: Any, folder: Any, is_main_process: bool = True) -> Iterator[Any]:
     """Give the folder to write to. Of several ranks one writes, and the others wait for it."""
-    is_one_of_many = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if is_main_process and not (is_one_of_many and torch.distributed.get_rank()):
+    if is_main_process and is_first_rank():
         with folders.staged(folder) as staging:
             yield staging
     else:
         yield folder
-    if is_one_of_many and getattr(model.config, "distributed_config", None):
+    if _is_one_of_many() and getattr(model.config, "distributed_config", None):
         torch.distributed.barrier()
+
+
+def is_first_rank() -> bool:
+    return not (_is_one_of_many() and torch.distributed.get_rank())
+
+
+def _is_one_of_many() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 @contextlib.contextmanager

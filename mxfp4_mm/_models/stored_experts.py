@@ -31,8 +31,6 @@ from mxfp4_mm._stacked import Quantized
 
 _STACKED = re.compile(r"(.+)\.down_proj(?:_blocks|_scales?)?")
 _OF_ONE_EXPERT = re.compile(r"(.+)\.(\d+)\.(\w+)\.weight(?:_packed)?")
-# Producers' own names for an expert's layers, where transformers expects the model's makers'.
-_USUAL_NAMES = {"gate_up_proj": ("gate_proj", "up_proj")}
 
 
 class StoredExperts(NamedTuple):
@@ -133,7 +131,7 @@ def _parts_of_weights(
     """The module's name in the model, and for each of its weights the layers that make it up."""
     name = rename(f"{prefix}.down_proj")[0].removesuffix(".down_proj")
     parts: dict[str, Sequence[str]] = {key: [key] for key in stored_names}
-    parts |= {key: own for key, own in _USUAL_NAMES.items() if stored_names.issuperset(own)}
+    parts |= {key: own for key, own in naming.USUAL_PARTS.items() if stored_names.issuperset(own)}
     for stored_name in sorted(stored_names):
         renamed, converter = rename(f"{prefix}.0.{stored_name}.weight")
         if converter and len(converter.target_patterns) == 1:

@@ -45,7 +45,11 @@ MODELS = {
     "mixture": lambda: convert(tiny("mixtral")),
     "some experts": lambda: convert(tiny("mixtral"), skip="layers.0.mlp"),
     "experts' own recipe": lambda: convert(convert(qwen(), skip="experts", activations="mxfp4")),
+    "rotated experts": lambda: convert(tiny("mixtral"), activations="mxfp4", calibration=TOKENS),
+    "gpt-oss": lambda: load_pretrained(CHECKPOINTS / "gpt-oss"),
 }
+REFUSED = dict.fromkeys(["calibrated", "other rotations", "rotated experts"], "its rotations")
+REFUSED |= {"gpt-oss": "its experts"}
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +75,13 @@ def test_transformers_alone_gives_our_logits_and_so_does_our_loader(exported, na
     assert torch.equal(logits(load_pretrained(folder)), expected)
 
 
+def test_transformers_refuses_just_those_that_it_would_get_wrong_by_default(exported):
+    files = {name: folder / "refusal.txt" for name, (folder, _) in exported.items()}
+    assert {name for name, file in files.items() if file.exists()} == REFUSED.keys()
+    for name, words in REFUSED.items():
+        assert words in files[name].read_text()
+
+
 def test_tensors_have_the_names_that_servers_know(exported):
     folder, _ = exported["renamed"]
     prefix = "language_model.model.layers.0.mlp.up_proj"
@@ -81,6 +92,8 @@ def test_tensors_have_the_names_that_servers_know(exported):
     assert {"lm_head", "language_model.lm_head"} < set(settings["ignore"])
     tensors = load_file(exported["mixture"][0] / "model.safetensors")
     assert "model.layers.1.block_sparse_moe.experts.1.w3.weight_packed" in tensors
+    tensors = load_file(exported["gpt-oss"][0] / "model.safetensors")
+    assert "model.layers.1.mlp.experts.1.gate_proj.bias" in tensors
 
 
 @pytest.mark.parametrize(
@@ -92,12 +105,7 @@ def test_tensors_have_the_names_that_servers_know(exported):
         (lambda: convert(tiny("gpt2")), ValueError, "c_attn, which is a Conv1D"),
         (lambda: convert(tiny("t5"), include="lm_head"), ValueError, "always ties it"),
         (lambda: load_pretrained(CHECKPOINTS / "quark-awq"), ValueError, "scales of .*act_fn"),
-        (lambda: load_pretrained(CHECKPOINTS / "gpt-oss"), ValueError, "experts in one tensor"),
-        (
-            lambda: convert(tiny("mixtral"), activations="mxfp4", calibration=TOKENS),
-            ValueError,
-            "the rotations of the experts",
-        ),
+        (lambda: convert(tiny("mixtral", intermediate_size=40)), ValueError, "whose 40 inputs"),
         (lambda: peft.get_peft_model(llama(), peft.LoraConfig()), ValueError, "has an adapter"),
     ],
 )
