@@ -8,7 +8,8 @@ import transformers
 
 from mxfp4_mm import convert, load_pretrained
 from mxfp4_mm._rotation import hadamard
-from tests.models.support import INPUT_IDS, logits, packed_bytes, quantised, run_python
+from tests.models.run_ranks import results
+from tests.models.support import INPUT_IDS, logits, quantised, run_python
 
 pytestmark = pytest.mark.slow
 
@@ -33,6 +34,10 @@ def rotated(size):
     return model
 
 
+def calibrated(model):
+    return convert(model, activations="mxfp4", calibration=torch.randint(96, (4, 32)))
+
+
 MODELS = {
     "biases": lambda: convert(plain(attention_bias=True, mlp_bias=True), include="lm_head"),
     "converted": lambda: convert(plain(num_key_value_heads=2)),  # opened as in the manual
@@ -43,6 +48,9 @@ MODELS = {
     # transformers has no plan for this one's attention, which each rank would hold whole.
     "mixture with biases": lambda: convert(plain("gpt_oss", **EXPERTS), skip="self_attn"),
     "plain mixture": lambda: plain("mixtral", **EXPERTS),
+    "W4A4": lambda: convert(plain(), activations="mxfp4"),
+    "calibrated W4A4": lambda: calibrated(plain()),
+    "calibrated W4A4 mixture": lambda: calibrated(plain("mixtral", **EXPERTS)),
     "cut block": lambda: convert(plain(intermediate_size=96)),
     "cut rotation": lambda: rotated(512),
 }
@@ -72,15 +80,15 @@ def runs(tmp_path_factory):
 def test_two_ranks_compute_what_one_does_and_each_holds_half(runs, name):
     folder, model, ranks = runs[name]
     model = convert(model) if name.startswith("plain") else model
-    embeddings = torch.ones(1, 4, 512, dtype=model.dtype).cumsum(-1).sin()
-    model(inputs_embeds=embeddings.requires_grad_()).logits.float().square().sum().backward()
+    for written in ("again", "exported"):
+        assert torch.equal(logits(load_pretrained(folder / written)), logits(model))
+    expected = results(model)
     for rank in ranks:
         assert "error" not in rank
-        for key, expected in (("logits", logits(model)), ("gradient", embeddings.grad)):
-            assert (rank[key] - expected).norm() < 0.02 * expected.norm()
+        for key in ("attention", "mlp", "logits", "gradient"):
+            assert (rank[key] - expected[key]).norm() < 0.02 * expected[key].norm()
         assert rank["tokens"].shape[1] > INPUT_IDS.shape[1]
-        assert rank["bytes"] <= 0.55 * packed_bytes(model)
-    assert torch.equal(logits(load_pretrained(folder / "again")), logits(model))
+        assert rank["bytes"] <= 0.55 * expected["bytes"]
 
 
 @pytest.mark.parametrize(
