@@ -32,7 +32,6 @@ _SPLIT_K = [
 ]
 _SHORT_STAGE = 4  # k-tiles. bf16 operands are four times as large, so no longer stage fits LDS
 _REDUCTION_COSTS = {"Unsplit": 0, "WriteThrough": 2.3, "Fenced": 5.4}
-_ROTATED_ROW_COSTS = {16: 0.007, 32: 0.010}  # a higher tile's rotation hides behind fewer others
 _NARROW, _WIDE = Plan("large", 128, 128), Plan("large", 128, 256)
 _LARGE_ROWS = 256  # with fewer, a launch of its own for quantising A costs more than it saves
 _LARGE_COST, _LARGE_COST_PER_K = 3.7, 0.0028  # of one round of its tiles, in `_cost`'s terms
@@ -95,7 +94,7 @@ def _cost(plan: Plan, call: Call, units: int) -> float:
     from_memory = cdiv(stages, min(_PHASES, down))  # the others find B in L2
     rounds = cdiv(across * down * plan.splits, units)
     overlap = 0.92 if rounds == 2 else 1  # two workgroups on a CU hide each other's waits
-    per_row = _ROTATED_ROW_COSTS[plan.rows] if call.rotation else 0.004
+    per_row = 0.007 if call.rotation else 0.004
     work = (
         overlap * rounds * stages * k_tiles * (per_row * plan.rows + 0.003 * plan.columns / PAIR_N)
     )

@@ -23,7 +23,7 @@ __global__ __launch_bounds__(QUANTISERS * WAVE) void quantise_a(
   auto start_of = [&](u32 row) { return row * a_pitch; };
   Quantiser<A_TILE_ROWS, 2 * A_TILES_AT_ONCE> quantiser{rows, k, lane, wave, start_of};
   const Prologue prologue{matrix, wave % Prologue::SPAN, lane, [&] { quantiser.load(group_x()); }};
-  quantiser.put(quantised, quantiser.through(prologue));
+  quantiser.put(quantised, prologue, [](u32) {});
   sync_group();
   const u32 across = ceil_div(k, A_TILE_K), own = group_x() * A_TILES_AT_ONCE + wave / 2;
   if (own >= across) return;

@@ -1,16 +1,19 @@
 // A prologue may change A on its way to LDS. The macro Prologue names one of these.
 //
-// A wave hands it 32 runs of SPAN blocks at a time, and gets back one block of each run, half to
-// a lane. Each lane loads the halves that belong to the lane `source(lane)`. Making a prologue
-// calls `meanwhile` as it waits for its matrix.
+// In a pass, a wave hands `begin` 32 runs of SPAN blocks, and `end` gives back one block of each
+// run, half to a lane. Each lane loads the halves that belong to the lane `source(lane)`, and gets
+// that of `owner(lane)`. Making a prologue calls `meanwhile` as it waits for its matrix.
 #pragma once
 #include "split_k.cuh"
 
 struct Unrotated {
   static constexpr u32 SPAN = 1;
   static DEVICE u32 source(u32 lane) { return lane; }
+  static DEVICE u32 owner(u32 lane) { return lane; }
   template <class Work> DEVICE Unrotated(const char*, u32, u32, Work meanwhile) { meanwhile(); }
-  DEVICE HalfBlock operator()(const HalfBlock (&run)[1]) const { return run[0]; }
+  DEVICE HalfBlock begin(const HalfBlock (&run)[1]) const { return run[0]; }
+  DEVICE HalfBlock end(const HalfBlock& values) const { return values; }
+  static DEVICE void interleave() {}
 };
 
 // Multiplies each run of WIDTH values by a matrix, on the matrix unit, and rounds the fp32 sums.
@@ -24,6 +27,8 @@ template <u32 WIDTH, class Item> struct Rotate {
 
   // The instruction wants the two halves of a run 32 lanes apart.
   static DEVICE u32 source(u32 lane) { return lane % 32 * 2 + lane / 32; }
+  // Quantising wants them in adjacent lanes.
+  static DEVICE u32 owner(u32 lane) { return ROUNDS_A ? lane : source(lane); }
 
   // The columns go in the order that leaves each lane with 16 adjacent sums.
   template <class Work>
@@ -36,24 +41,38 @@ template <u32 WIDTH, class Item> struct Rotate {
     keep_order(), meanwhile();
     UNROLLED (u32 i = 0; i < TERMS * SPAN * 2; ++i) {
       auto& own = rest[i / 2 % SPAN][i % 2];
-      const Eight term = __builtin_convertvector(own, Eight);
+      Eight term = __builtin_convertvector(own, Eight);
+      asm("" : "+v"(term));  // or each value is rounded once more, alone, for the subtraction
       terms[i / 2 / SPAN][i / 2 % SPAN][i % 2] = term;
       own -= __builtin_convertvector(term, Vector<float, 8>);
     }
   }
 
-  DEVICE HalfBlock operator()(const HalfBlock (&run)[SPAN]) const {
+  DEVICE Vector<float, 16> begin(const HalfBlock (&run)[SPAN]) const {
     Vector<float, 16> sums = 0;
     UNROLLED (int term = TERMS - 1; term >= 0; --term)
       UNROLLED (u32 i = 0; i < SPAN * 2; ++i)
         sums = __builtin_amdgcn_mfma_f32_32x32x16_bf16(
             terms[term][i / 2][i % 2], __builtin_bit_cast(Eight, run[i / 2][i % 2]), sums, 0, 0, 0);
+    return sums;
+  }
+
+  DEVICE HalfBlock end(const Vector<float, 16>& sums) const {
     auto out = __builtin_bit_cast(HalfBlock, __builtin_convertvector(sums, Vector<__bf16, 16>));
-    UNROLLED (u32 i = 0; i < 8; ++i) {
+    UNROLLED (u32 i = 0; ROUNDS_A && i < 8; ++i) {
       u32& word = out[i / 4].word[i % 4];
       word = __builtin_amdgcn_ds_bpermute((lane % 2 * 32 + lane / 2) * sizeof(u32), word);
     }
     return out;
+  }
+
+  // Each matrix instruction waits for the one before, so the previous pass ends between them.
+  static DEVICE void interleave() {
+    constexpr int MATRIX = 0x8, VECTOR_OR_LDS = 0x82, BETWEEN = 8;
+    UNROLLED (u32 i = 0; i < TERMS * SPAN * 2; ++i) {
+      __builtin_amdgcn_sched_group_barrier(MATRIX, 1, 0);
+      __builtin_amdgcn_sched_group_barrier(VECTOR_OR_LDS, BETWEEN, 0);
+    }
   }
 };
 
@@ -65,7 +84,7 @@ template <u32 ROWS, u32 K_TILES> struct Quantiser {
   const Buffer a;
   const u32 length, lane, wave, source = Prologue::source(lane);
   u32 starts[PASSES];
-  HalfBlock values[OWN][PASSES][SPAN];
+  HalfBlock values[OWN * PASSES][SPAN];
 
   // `start_of` gives the byte at which a row starts, or OUT_OF_RANGE.
   template <class Start>
@@ -76,42 +95,45 @@ template <u32 ROWS, u32 K_TILES> struct Quantiser {
 
   DEVICE u32 first_block(u32 of_lane) const { return (wave / SPAN * 4 + of_lane % 8 / 2) * SPAN; }
 
-  DEVICE void load(u32 stage) {  // past k, A reads as zero
-    UNROLLED (u32 t = 0; t < OWN; ++t) {
-      const u32 byte = (stage * K_TILES + t * QUANTISERS) * A_K_TILE_BYTES +
-                       first_block(source) * sizeof(Block) + source % 2 * sizeof(HalfBlock);
-      UNROLLED (u32 i = 0; i < PASSES; ++i) {
-        const u32 at = byte < length * BF16_BYTES ? starts[i] + byte : OUT_OF_RANGE;
-        UNROLLED (u32 j = 0; j < 2 * SPAN; ++j)
-          a.read(values[t][i][j / 2][j % 2], at + j / 2 * sizeof(Block) + j % 2 * sizeof(Words));
-      }
-    }
+  DEVICE void load(u32 stage, u32 pass) {  // past k, A reads as zero
+    const u32 byte = (stage * K_TILES + pass / PASSES * QUANTISERS) * A_K_TILE_BYTES +
+                     first_block(source) * sizeof(Block) + source % 2 * sizeof(HalfBlock);
+    const u32 at = byte < length * BF16_BYTES ? starts[pass % PASSES] + byte : OUT_OF_RANGE;
+    UNROLLED (u32 j = 0; j < 2 * SPAN; ++j)
+      a.read(values[pass][j / 2][j % 2], at + j / 2 * sizeof(Block) + j % 2 * sizeof(Words));
     keep_order();
   }
-
-  typedef Array<HalfBlock, OWN * PASSES> Ready;
-  DEVICE Ready through(const Prologue& prologue) const {
-    Ready ready;
-    UNROLLED (u32 i = 0; i < OWN * PASSES; ++i) ready[i] = prologue(values[i / PASSES][i % PASSES]);
-    return ready;
+  DEVICE void load(u32 stage) {
+    UNROLLED (u32 pass = 0; pass < OWN * PASSES; ++pass) load(stage, pass);
   }
 
-  DEVICE void put(SharedActivations (&stage)[K_TILES][ROWS / FRAG_M], const Ready& ready) const {
-    const u32 block = first_block(lane) + wave % SPAN;
-    UNROLLED (u32 i = 0; i < OWN * PASSES; ++i)
-      stage[i / PASSES * QUANTISERS + block / 4][i % PASSES / 2].put(
-          i % 2 * PASS_ROWS + lane / 8, block % 4 * 2 + lane % 2, ready[i]);
+  // `refill` may load a pass anew, as soon as the prologue has taken its values.
+  template <class Refill> DEVICE void put(SharedActivations (&stage)[K_TILES][ROWS / FRAG_M],
+                                          const Prologue& prologue, Refill refill) {
+    const u32 owner = Prologue::owner(lane), block = first_block(owner) + wave % SPAN;
+    auto begun = prologue.begin(values[0]);
+    keep_order(), refill(0);
+    UNROLLED (u32 pass = 0; pass < OWN * PASSES; ++pass) {
+      const HalfBlock ready = prologue.end(begun);
+      const bool has_next = pass + 1 < OWN * PASSES;
+      if (has_next) begun = prologue.begin(values[pass + 1]);
+      stage[pass / PASSES * QUANTISERS + block / 4][pass % PASSES / 2].put(
+          pass % 2 * PASS_ROWS + owner / 8, block % 4 * 2 + owner % 2, ready);
+      if (has_next) prologue.interleave(), keep_order(), refill(pass + 1);
+    }
   }
 
-  // Takes the place of a `SplitK`'s own prologue.
+  // Takes the place of a `SplitK`'s own prologue. The last stage stands apart, as a branch
+  // around each refill would make the compiler wait for the loads that it has just issued.
   template <class Kernel> DEVICE void feed(const Kernel& kernel, const char* matrix) {
-    u32 stage = kernel.first_stage, left = kernel.stages;
+    u32 stage = kernel.first_stage;
     const Prologue prologue{matrix, wave % SPAN, lane, [&] { load(stage); }};
-    do {
-      const Ready ready = through(prologue);
-      if (--left) load(stage = kernel.after(stage));
-      put(kernel.memory.quantised[left % 2], ready);
+    for (u32 left = kernel.stages - 1; left; --left) {
+      stage = kernel.after(stage);
+      put(kernel.memory.quantised[left % 2], prologue, [&](u32 pass) { load(stage, pass); });
       sync_group();
-    } while (left);
+    }
+    put(kernel.memory.quantised[0], prologue, [](u32) {});
+    sync_group();
   }
 };
