@@ -31,12 +31,12 @@ def export(model: Any, folder: str | os.PathLike[str], max_shard_size: int | str
     quantised = layers.named(model, MXFP4Linear)
     for name in quantised:
         state[f"{name}.weight_packed"] = state.pop(f"{name}.weight")
-    unstacked = unstacking.unstack(model, state)
     # Servers know a model by the names that its makers stored. Those may join layers, though.
     original = naming.original_names(model)
     keeps_names = any(original(name) is None for name in quantised)
     # And transformers cannot stack plain experts again in a checkpoint of this format.
-    keeps_names |= bool(layers.experts(model))
+    keeps_names |= bool(layers.experts(model)) or unstacking.is_renamed_wrongly(model)
+    unstacked = unstacking.unstack(model, state, keeps_names)
 
     def spellings(names: list[str]) -> list[str]:
         stored = [] if keeps_names else filter(None, map(original, names))

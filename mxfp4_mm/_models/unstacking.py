@@ -29,14 +29,32 @@ class Unstacked(NamedTuple):
         return rf"re:{re.escape(module)}\.\d+\.({'|'.join(sorted(names))})$"
 
 
-def unstack(model: Any, state: dict[str, Tensor]) -> dict[str, Unstacked]:
-    """Change a state in our saved format. Returns what became of each weight, by its key."""
+def is_renamed_wrongly(model: Any) -> bool:
+    """Whether transformers, going back to the makers' names, would take a layer for another."""
+    original, published_parts = naming.original_names(model), naming.experts_layers(model)
+    return any(
+        not (original(f"{module}.0.{part}") or "").endswith(f".0.{part}")
+        for module, layer in layers.named(model, MXFP4Experts).items()
+        for name in layer._weights
+        if not published_parts(f"{module}.{name}")
+        for part in _usual_parts(name)
+    )
+
+
+def unstack(model: Any, state: dict[str, Tensor], keeps_names: bool) -> dict[str, Unstacked]:
+    """Change a state in our saved format. Returns what became of each weight, by its key.
+
+    transformers finds experts only under their makers' names, so these never keep the model's.
+    """
     found, published_parts = {}, naming.experts_layers(model)
+    original = naming.original_names(model)
     for module, layer in layers.named(model, MXFP4Experts).items():
         is_interleaved = not getattr(layer, "is_concatenated", True)
         for name in layer._weights:
             key = f"{module}.{name}"
             published = None if layer.is_transposed or layer.has_bias else published_parts(key)
+            if published and keeps_names:
+                published = [original(part) or part for part in published]
             parts = published or [f"{module}.*.{part}" for part in _usual_parts(name)]
             weight = found[key] = Unstacked(module, name, len(state[key]), parts, bool(published))
             for ending, stored in _STORED_NAMES.items():

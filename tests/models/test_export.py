@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from mxfp4_mm import convert, export, load_pretrained
 from mxfp4_mm._rotation import Rotation, hadamard
+from tests.models import architectures
 from tests.models.support import CHECKPOINTS, INPUT_IDS, QUARK, ROOT, logits, run_python, tiny
 
 TOKENS = torch.randint(96, (4, 32), generator=torch.Generator().manual_seed(0))
@@ -90,10 +91,17 @@ def test_tensors_have_the_names_that_servers_know(exported):
     ).keys()
     settings = json.loads((folder / "config.json").read_text())["quantization_config"]
     assert {"lm_head", "language_model.lm_head"} < set(settings["ignore"])
-    tensors = load_file(exported["mixture"][0] / "model.safetensors")
-    assert "model.layers.1.block_sparse_moe.experts.1.w3.weight_packed" in tensors
+    for name in ("mixture", "some experts"):
+        tensors = load_file(exported[name][0] / "model.safetensors")
+        assert "model.layers.1.block_sparse_moe.experts.1.w3.weight_packed" in tensors
     tensors = load_file(exported["gpt-oss"][0] / "model.safetensors")
     assert "model.layers.1.mlp.experts.1.gate_proj.bias" in tensors
+
+
+def test_experts_come_back_where_the_makers_names_would_mix_them_up(tmp_path):
+    model = convert(architectures.build("hy_v4"), verbose=False)
+    export(model, tmp_path)
+    assert architectures.output(load_pretrained(tmp_path)).equal(architectures.output(model))
 
 
 @pytest.mark.parametrize(
