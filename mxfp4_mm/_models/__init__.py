@@ -20,8 +20,8 @@ def load_pretrained(
 ) -> nn.Module:
     """Open a checkpoint of OpenAI, Quark, compressed-tensors or ours as a transformers model.
 
-    The options are those of transformers' `from_pretrained`. Nothing is quantised again.
-    `verbose` prints a summary.
+    The options are those of transformers' `from_pretrained`, but `use_kernels` is off by default.
+    Nothing is quantised again. `verbose` prints a summary.
     """
     optional.require_transformers()
     from mxfp4_mm._models import loading

@@ -52,6 +52,8 @@ def load(source: str | os.PathLike[str], verbose: bool, options: dict[str, Any])
         )
         options = unused | for_both | for_model
 
+    # Or on a GPU transformers would fetch code from its hub, even for a local folder.
+    options.setdefault("use_kernels", options.get("kernel_config") is not None)
     notice.remove(config)
     settings = _take_quantization_config(config)
     reader = quantizer.reader_for(settings)  # refuses before any weights are downloaded

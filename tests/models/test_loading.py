@@ -91,6 +91,18 @@ def test_options_reach_transformers():
     torch.testing.assert_close(logits(model), STORED["w4a16"].float(), rtol=0, atol=0.1)
 
 
+def test_transformers_fetches_kernels_from_its_hub_only_on_request(monkeypatch):
+    fetched_for = []
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    monkeypatch.setattr(
+        "transformers.modeling_utils.kernelize", lambda model, **_: fetched_for.append(model)
+    )
+    load_pretrained(CHECKPOINTS / "gpt-oss").train()
+    assert fetched_for == []
+    model = load_pretrained(CHECKPOINTS / "gpt-oss", use_kernels=True)
+    assert fetched_for == [model]
+
+
 def test_scales_stored_as_e8m0_keep_their_bytes(tmp_path):
     def change(config, tensors):
         for key in [key for key in tensors if key.endswith("scale")]:

@@ -4,6 +4,7 @@ Needs an AMD MI355X or an NVIDIA Hopper GPU, and downloads nothing.
 """
 
 import copy
+import functools
 
 import peft
 import pytest
@@ -19,12 +20,6 @@ pytestmark = pytest.mark.gpu
 TOKENS = torch.randint(3, 96, (4, 2, 32), generator=torch.Generator().manual_seed(0))
 MODELS = pytest.mark.parametrize("kind", ["llama", "mixtral"])
 RECIPES = pytest.mark.parametrize("activations", ["bf16", "mxfp4"])
-
-
-@pytest.fixture(autouse=True)
-def no_downloads(monkeypatch):
-    """transformers would fetch kernels from its hub for a model that it loads on a GPU."""
-    monkeypatch.setenv("USE_HUB_KERNELS", "NO")
 
 
 def plain_model(kind):
@@ -70,9 +65,9 @@ def test_a_model_calibrated_there_is_as_good_and_comes_back(kind, activations, t
 def test_quantising_while_loading_there_gives_the_cpus_codes(kind, activations, tmp_path):
     plain = plain_model(kind)
     plain.save_pretrained(tmp_path)
-    config = MXFP4Config(activations=activations)
-    model = type(plain).from_pretrained(tmp_path, quantization_config=config, device_map="cuda")
-    expected = convert(type(plain).from_pretrained(tmp_path), activations=activations).cuda()
+    load = functools.partial(type(plain).from_pretrained, tmp_path, use_kernels=False)
+    model = load(quantization_config=MXFP4Config(activations=activations), device_map="cuda")
+    expected = convert(load(), activations=activations).cuda()
     assert torch.equal(logits(model), logits(expected))
     assert_generates_on_the_gpu(model)
 
