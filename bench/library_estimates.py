@@ -2,7 +2,7 @@
 
 `experts` sets a whole layer beside two launches that only read the chosen experts' weights.
 `rotation` sets a product with a rotation beside the same one without.
-`plans` sets the default plan for each m beside the best of the candidates.
+`rows` gives one product's time for each m, and `plans` the best of the candidates beside it.
 """
 
 import argparse
@@ -24,6 +24,7 @@ from mxfp4_mm.gfx950 import emulate
 from task import BENCHMARKS
 
 _READ_WORDS = 4096  # by one workgroup of four waves
+_GROWING = [(m, 7168, 2048) for m in range(16, 321, 16)]
 
 
 def estimated(call: Callable[[], object]) -> float:
@@ -92,9 +93,17 @@ def rotations(options: argparse.Namespace) -> None:
             print(f"{f'{m} x {n} x {k}':<20}{activations:<6}{plain:8.2f}", *cells, flush=True)
 
 
+def rows(options: argparse.Namespace) -> None:
+    print(f"{'m x n x k':<20}", *(f"{x:>8}" for x in options.activations))
+    for m, n, k in options.shape or _GROWING:
+        run = functools.partial(gemm, torch.randn(m, k).bfloat16(), *weights(n, k))
+        times = (estimated(functools.partial(run, activations=x)) for x in options.activations)
+        print(f"{f'{m} x {n} x {k}':<20}", *(f"{time:8.2f}" for time in times), flush=True)
+
+
 def plans(options: argparse.Namespace) -> None:
     print(f"{'m x n x k':<20}{'A':<6} default    best")
-    for m, n, k in options.shape or [(m, 7168, 2048) for m in range(16, 321, 16)]:
+    for m, n, k in options.shape or _GROWING:
         inputs = torch.randn(m, k).bfloat16(), *weights(n, k)
         for call in (Call(m, n, k, activations) for activations in options.activations):
             with emulate(execute=False):
@@ -115,11 +124,11 @@ def _gpu() -> _backends.Gpu:
 
 
 def main() -> None:
-    tables = {"experts": layers, "rotation": rotations, "plans": plans}
+    tables = {"experts": layers, "rotation": rotations, "rows": rows, "plans": plans}
     parser = argparse.ArgumentParser(prog="python -m bench.library_estimates", description=__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("--activations", nargs="+", choices=ACTIVATIONS, default=ACTIVATIONS)
-    parser.add_argument("--layers", nargs="+", choices=LAYERS, default=[*LAYERS][:3])
+    parser.add_argument("--layers", nargs="+", choices=LAYERS, default=[*LAYERS])
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 4, 16])
     parser.add_argument("--skewed", action="store_true", help="route more tokens to some experts")
     parser.add_argument("--widths", nargs="+", type=int, default=[32])
