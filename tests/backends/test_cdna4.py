@@ -1,5 +1,7 @@
 """The library's gfx950 kernels, forced, on the virtual MI355X."""
 
+import math
+
 import pytest
 import torch
 
@@ -23,6 +25,7 @@ def plans(activations, rotation=None):
 LARGE = [plan for plan in plans("mxfp4") if plan.kernel == "large"]
 # The entry's tests run every variant of this kernel but those that count their splits in.
 SPLIT_K = [plan for plan in plans("mxfp4") if plan.splits > 1 or plan.rows == 32][1:4]
+HIGH = [plan for plan in plans("mxfp4") if plan.kernel == "split_k" and plan.rows > 32]
 
 
 @pytest.fixture
@@ -55,6 +58,20 @@ def test_plans_with_quantised_a_are_exact_with_and_without_a_bias(run, shape):
         assert_same(run(plan, a, b, scales, bias), expected + bias, plan)
 
 
+@pytest.mark.parametrize("plan", HIGH, ids=str)
+def test_high_tiles_are_exact(run, plan):
+    a, b, scales = ragged(115, 112, 1216)
+    assert_same(run(plan, a, b, scales), exact_gemm(a, b, scales), plan)
+
+
+def test_the_default_tiles_fill_the_chip_only_once_while_they_can():
+    for m in range(1, 257):
+        call = Call(m, 7168, 2048, "mxfp4")
+        plan = cdna4.candidates(call, 256)[0]
+        (launch,) = cdna4.schedule(call, plan, 256, None, None).launches
+        assert math.prod(launch.grid) <= 256, (m, plan)
+
+
 def test_large_plans_take_every_scale(run):
     inputs = trial_inputs(Call(40, 80, 1216), "cpu", spread=62)
     for plan in LARGE:
@@ -76,6 +93,7 @@ def test_plans_for_bf16_leave_a_unrounded(run):
     ("width", "dtype", "kind"),
     [
         (32, torch.bfloat16, "16x96, 8"),
+        (32, torch.float32, "64x96"),
         (128, torch.float32, "Fenced"),
         (128, torch.float32, "large"),
     ],

@@ -29,8 +29,11 @@ _SPLIT_K = [
     (16, 4, "CACHED", "ONCE", "Fenced"),
     (32, 4, "CACHED", "ONCE", "Unsplit"),
     (32, 4, "CACHED", "CACHED", "Unsplit"),
+    (48, 4, "CACHED", "ONCE", "Unsplit"),
+    (64, 4, "CACHED", "ONCE", "Unsplit"),
 ]
-_SHORT_STAGE = 4  # k-tiles. bf16 operands are four times as large, so no longer stage fits LDS
+_SHORT_STAGE = 4  # k-tiles
+_MOST_BF16_ROWS = 32  # of a short stage. These operands are four times as large, and fill LDS
 _REDUCTION_COSTS = {"Unsplit": 0, "WriteThrough": 2.3, "Fenced": 5.4}
 _NARROW, _WIDE = Plan("large", 128, 128), Plan("large", 128, 256)
 _LARGE_ROWS = 256  # with fewer, a launch of its own for quantising A costs more than it saves
@@ -49,7 +52,7 @@ def variants(call: Call) -> Iterator[Plan]:
         yield from mixture_plans.variants(call)
         return
     for rows, k_tiles, *rest in _SPLIT_K:
-        fits_lds = call.activations == "mxfp4" or k_tiles == _SHORT_STAGE
+        fits_lds = call.activations == "mxfp4" or (k_tiles == _SHORT_STAGE and rows <= _MOST_BF16_ROWS)
         if fits_lds and fits_registers(call, rows, k_tiles):
             yield Plan("split_k", rows, PAIR_N, (k_tiles, *rest))
     if call.activations == "mxfp4":
