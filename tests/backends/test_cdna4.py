@@ -72,6 +72,11 @@ def test_the_default_tiles_fill_the_chip_only_once_while_they_can():
         assert math.prod(launch.grid) <= 256, (m, plan)
 
 
+def test_a_is_quantised_first_where_it_would_overflow_l2():
+    kernels = [cdna4.candidates(Call(m, 2112, 7168, "mxfp4"), 256)[0].kernel for m in (352, 448)]
+    assert kernels == ["split_k", "large"]
+
+
 def test_large_plans_take_every_scale(run):
     inputs = trial_inputs(Call(40, 80, 1216), "cpu", spread=62)
     for plan in LARGE:

@@ -10,7 +10,15 @@ from ..call import Call
 from ..plan import Plan, cdiv
 from ..sources import constants
 from . import gradients, mixture_plans
-from .launches import FUSED_WIDTHS, K_TILE, PAIR_N, fits_registers, rotation_widths
+from .launches import (
+    BF16_BYTES,
+    DIES,
+    FUSED_WIDTHS,
+    K_TILE,
+    PAIR_N,
+    fits_registers,
+    rotation_widths,
+)
 from .schedules import split_k_tiles
 
 _PHASES, _MOST_PAIRS, _MOST_SPLITS = constants(
@@ -39,6 +47,7 @@ _NARROW, _WIDE = Plan("large", 128, 128), Plan("large", 128, 256)
 _LARGE_ROWS = 256  # with fewer, a launch of its own for quantising A costs more than it saves
 _LARGE_COST, _LARGE_COST_PER_K = 3.7, 0.0028  # of one round of its tiles, in `_cost`'s terms
 _L2_COST, _L2_UNNOTICED = 0.03e-6, 30e6  # for each byte that the workgroups read, beyond so many
+_OVERFLOW_COST, _L2_ROOM = 4.3e-6, 4.5e6  # for each byte of A, if a die reads more than so many
 _MOST_CLOSE, _CLOSE = 5, 1.25  # plans, and times the lowest cost
 
 
@@ -52,7 +61,8 @@ def variants(call: Call) -> Iterator[Plan]:
         yield from mixture_plans.variants(call)
         return
     for rows, k_tiles, *rest in _SPLIT_K:
-        fits_lds = call.activations == "mxfp4" or (k_tiles == _SHORT_STAGE and rows <= _MOST_BF16_ROWS)
+        is_small = k_tiles == _SHORT_STAGE and rows <= _MOST_BF16_ROWS
+        fits_lds = is_small or call.activations == "mxfp4"
         if fits_lds and fits_registers(call, rows, k_tiles):
             yield Plan("split_k", rows, PAIR_N, (k_tiles, *rest))
     if call.activations == "mxfp4":
@@ -72,7 +82,10 @@ def candidates(call: Call, units: int) -> list[Plan]:
     # With two workgroups for each CU, one computes while the other waits.
     is_full = call.m * call.n >= 2 * units * _WIDE.rows * _WIDE.columns
     large = [_WIDE, _NARROW] if is_full else [_NARROW, _WIDE]
-    is_faster = _cost(split_k[0], call, units) > _LARGE_COST + _LARGE_COST_PER_K * call.k
+    a_bytes = call.m * call.k * BF16_BYTES
+    overflows = a_bytes + call.n * call.k / 2 / DIES > _L2_ROOM
+    cost = max(_cost(split_k[0], call, units), overflows * _OVERFLOW_COST * a_bytes)
+    is_faster = cost > _LARGE_COST + _LARGE_COST_PER_K * call.k
     return large + split_k if is_faster else split_k + large
 
 
