@@ -86,6 +86,14 @@ def test_more_tokens_meet_their_experts_in_tiles(
     assert len(on_the_chip(EXPERTS, kind, tensors, (activations, *relu(interleaved)))) == launches
 
 
+@slow
+def test_two_workgroups_with_bf16_operands_share_a_cu():
+    """With one, a layer's estimate for 16 tokens is up to a fifth higher."""
+    tensors = layer(5, 3, 3, 576, 128)
+    launches = on_the_chip(EXPERTS, "16x128, ONCE;", tensors, ("bf16", *relu(False)))
+    assert min(launch.resident_workgroups for launch in launches) >= 2 * 256
+
+
 def test_tokens_that_one_buffer_cannot_reach_take_a_second_round(monkeypatch):
     monkeypatch.setattr(mixtures, "_BUFFER_BYTES", 20 * 2 * (576 + 8))
     tensors = layer(21, 67, 3, 576, 128)

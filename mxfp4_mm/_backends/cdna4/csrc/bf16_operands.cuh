@@ -2,7 +2,13 @@
 #pragma once
 #include "gfx950.cuh"
 
-typedef Block Activations, Weights;
+typedef Block Weights;
+
+// A lane's block, which stays in LDS until it is multiplied. A whole stage of these would take so
+// many registers that a CU held only one workgroup.
+struct Activations {
+  const Words* units[4];
+};
 
 // A fragment's k-tile in LDS. The xor keeps the reads off each other's banks.
 struct SharedActivations {
@@ -13,10 +19,10 @@ struct SharedActivations {
     UNROLLED (u32 i = 0; i < 2; ++i) units[row][place(row, 2 * half_block + i)] = values[i];
   }
 
-  DEVICE Block get(u32 lane) const {
-    const u32 row = lane_row(lane);
-    Block block;
-    UNROLLED (u32 i = 0; i < 4; ++i) block[i] = units[row][place(row, 4 * lane_block(lane) + i)];
+  DEVICE Activations get(u32 lane) const {
+    const u32 row = lane_row(lane), first = 4 * lane_block(lane);
+    Activations block;
+    UNROLLED (u32 i = 0; i < 4; ++i) block.units[i] = &units[row][place(row, first + i)];
     return block;
   }
 };
@@ -42,5 +48,5 @@ DEVICE void multiply(Sums& sums, const Words& b, const Words& a) {
 
 // Any order of k serves if both operands share it, so a lane keeps to its own block.
 DEVICE void multiply(Sums& sums, const Weights& b, const Activations& a) {
-  UNROLLED (u32 i = 0; i < 4; ++i) multiply(sums, b[i], a[i]);
+  UNROLLED (u32 i = 0; i < 4; ++i) multiply(sums, b[i], *a.units[i]);
 }
