@@ -1,0 +1,140 @@
+"""Hopper's kernels, interpreted on the CPU, against plain torch."""
+
+import pytest
+import torch
+
+import mxfp4_mm
+from mxfp4_mm._backends import hopper, sources
+from mxfp4_mm._backends.plan import Address, Plan
+from mxfp4_mm._ops import Gate, dense, gradients, grouped, mixture
+from tests.backends.support import assert_same
+from tests.hopper import interpreter
+
+pytestmark = pytest.mark.slow
+
+UNITS = 3  # so few that a block of the pipelined kernel has several tiles
+WARP_SPLIT, WARPGROUP = Plan("warp_split", 8, 32, (8, 4)), Plan("warpgroup", 16, 64, splits=3)
+PIPELINED = Plan("pipelined_bf16", 16, 128, (2,))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def integers(limit, *shape):
+    """So that sums are exact in any order."""
+    return torch.randint(-limit, limit + 1, shape).bfloat16()
+
+
+def weights(*shape, size=1):
+    """Scales differ along both axes, and their padding is NaN."""
+    if len(shape) == 3:
+        each = (weights(*shape[1:]) for _ in range(shape[0]))
+        return [*map(torch.stack, zip(*each, strict=True))]
+    n, k = shape
+    powers = torch.arange(n)[:, None] % 3 + torch.arange(k) // 32 % 2
+    codes, scales = mxfp4_mm.quantize(integers(3, n, k) * size * 2.0**powers)
+    shuffled = mxfp4_mm.shuffle_scales(scales)
+    shuffled[mxfp4_mm.shuffle_scales(torch.ones_like(scales)) != 1] = 255
+    return mxfp4_mm.shuffle_weight(codes), shuffled
+
+
+def rows(m, k):
+    a = integers(9, m, k)
+    a[1, 5] = torch.nan
+    return a
+
+
+def check(operation, plan, tensors, options):
+    call, shape = operation.describe(*tensors, *options)
+    c = torch.full(shape, 7, dtype=torch.bfloat16)
+    named = zip(operation.names, (*tensors, c), strict=True)
+    schedule = hopper.schedule(call, plan, UNITS, Address("a"), Address("c"))
+    interpreter.run(schedule, {name: x for name, x in named if x is not None})
+    assert_same(c, operation.without_kernel(*tensors, *options), plan)
+
+
+@pytest.mark.parametrize(
+    ("plan", "shape", "activations", "size"),
+    [
+        (WARP_SPLIT, (11, 48, 832), "mxfp4", 1),
+        (Plan("warp_split", 16, 48, (8, 2)), (19, 80, 512), "bf16", 2.0**20),
+        (WARPGROUP, (19, 80, 1856), "mxfp4", 2.0**20),
+        (Plan("warpgroup", 32, 128, splits=2), (19, 80, 448), "bf16", 1),
+        (PIPELINED._replace(options=(1,)), (19, 272, 320), "mxfp4", 2.0**20),
+        (Plan("pipelined_bf16", 64, 128, (1,), 3), (40, 80, 1088), "bf16", 1),
+        (Plan("pipelined_bf16", 128, 192, (1,)), (131, 80, 832), "mxfp4", 1),
+    ],
+    ids=str,
+)
+def test_a_product_with_a_bias(plan, shape, activations, size):
+    m, n, k = shape
+    tensors = rows(m, k), *weights(n, k, size=size), integers(9, n), None
+    check(dense.OPERATION, plan, tensors, (activations, True))
+
+
+@pytest.mark.parametrize(
+    ("plan", "matrix"),
+    [
+        (WARP_SPLIT, lambda: torch.randn(32, 32).sign() * 1025 / 4096),
+        (WARP_SPLIT, lambda: torch.ones(32, 32).put_(torch.tensor(1023), torch.tensor(601.0))),
+        (WARPGROUP, lambda: torch.randint(-600, 600, (32, 32)).float()),
+        (WARPGROUP, lambda: integers(3, 32, 32)),
+        (PIPELINED, lambda: torch.randint(-600, 600, (128, 128)).float()),
+    ],
+    ids=["signs", "nearly signs", "float32", "bfloat16", "wide"],
+)
+def test_a_rotation(plan, matrix):
+    tensors = rows(5, 640), *weights(32, 640), None, matrix()
+    check(dense.OPERATION, plan, tensors, ("mxfp4", True))
+
+
+OFFSETS = torch.tensor([0, 3, 41, 40, 50], dtype=torch.int32)
+
+
+def test_a_grouped_product():
+    tensors = rows(53, 192), *weights(5, 80, 192), OFFSETS, integers(9, 5, 80), None
+    check(grouped.OPERATION, Plan("pipelined_bf16", 32, 128, (1,)), tensors, ("mxfp4",))
+
+
+@pytest.mark.parametrize(("experts", "splits"), [((), 2), ((5,), 1)])
+def test_the_inputs_gradient(experts, splits):
+    tensors = rows(53, 272), *weights(*experts, 272, 64), OFFSETS if experts else None
+    check(gradients.OPERATION, Plan("pipelined_transposed", 64, 128, (1,), splits), tensors, ())
+
+
+@pytest.mark.parametrize(
+    ("plan", "tokens", "interleaved"),
+    [(Plan("warp_split_experts", 8, 64, (4, 6)), 3, False), (PIPELINED, 20, True)],
+    ids=str,
+)
+def test_a_layer_of_experts(plan, tokens, interleaved):
+    """It has skipped choices, one that names no expert, and an expert twice in a token."""
+    index = torch.randint(4, (tokens, 2))
+    index[::2], index[1, 0], index[-1, -1] = 2, 3, -1
+    up, down = ((*weights(3, n, k), integers(9, 3, n), None) for n, k in ((128, 192), (48, 64)))
+    tensors = integers(1, tokens, 192), index, integers(3, tokens, 2), *up, *down
+    gate = Gate("relu", interleaved, 1.0, 12.0, 1.0)  # whole numbers stay whole
+    check(mixture.OPERATION, plan._replace(then=plan), tensors, ("bf16", *gate))
+
+
+@pytest.mark.parametrize(
+    ("plan", "line", "planted", "finding"),
+    [
+        (WARP_SPLIT, "+ lane_row(lane), p.m - 1)", "+ lane_row(lane), p.m)", "outside"),
+        (PIPELINED, "      await_filled();", "", "Tensor-likes|changed while|before its copies"),
+        (WARPGROUP, '"griddepcontrol.wait;"', '""', "before the wait"),
+        (PIPELINED, "filled.expect(2)", "filled.expect(3)", "deadlock"),
+    ],
+    ids=["stray row", "early read of a stage", "early read of an input", "deadlock"],
+)
+def test_the_interpreter_finds_a_planted_bug(monkeypatch, plan, line, planted, finding):
+    headers_of = sources.headers_of
+
+    def with_the_bug(file):
+        return {name: text.replace(line, planted) for name, text in headers_of(file).items()}
+
+    monkeypatch.setattr(sources, "headers_of", with_the_bug)
+    with pytest.raises(AssertionError, match=finding):
+        check(dense.OPERATION, plan, (rows(5, 320), *weights(16, 320), None, None), ("bf16", True))
