@@ -38,10 +38,11 @@ ROWS = [2, 7, 16, 32, 48, 64, 80, 128, 160, 256, 320, 448, 640, 1024, 1280, 2500
 MIXTURES = [
     *(Layer(64, 6, 2048, 1408), Layer(64, 8, 2048, 1024), Layer(16, 2, 4096, 6400)),
     *(Layer(128, 8, 4096, 1536), Layer(256, 10, 2048, 512), Layer(16, 1, 5120, 4096)),
+    *(Layer(8, 2, 6144, 8192), Layer(40, 1, 5120, 1536), Layer(32, 8, 1024, 512)),
 ]
 TOKENS = [1, 2, 3, 6, 12, 24, 48, 100, 200, 400, 1000, 3000]
 UNITS = 132
-_WORTH_TIMING, _MOST_TIMED = 1.6, 28  # times the lowest cost, by the present formula; and plans
+_WORTH_TIMING, _MOST_TIMED = 1.6, 16  # times the present lowest cost; and plans of one kernel
 _RUNS, _MOST_ROWS_BY_RECIPE = 5, 256
 
 
@@ -92,7 +93,10 @@ def worth_timing(call: Call) -> list[Plan]:
     worst_first = [plan for plan in reversed(ranked) if cost[plan] < _WORTH_TIMING * lowest]
     kept = {*{it._replace(then=None): it for it in worst_first}.values()}
     kept |= {*{it.then: it for it in worst_first}.values()}
-    return [plan for plan in ranked if plan in kept][:_MOST_TIMED]
+    by_kernel = defaultdict(list)
+    for plan in filter(kept.__contains__, ranked):
+        by_kernel[plan.kernel].append(plan)
+    return [plan for own in by_kernel.values() for plan in own[:_MOST_TIMED]]
 
 
 def works_of(plan: Plan, call: Call) -> list[costs.Work]:

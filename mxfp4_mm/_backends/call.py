@@ -10,7 +10,7 @@ from mxfp4_mm._formats import Activations
 LONGEST = 1 << 23  # n, k and A's pitch, so that offsets within a workgroup's share fit 31 bits
 MOST_ROWS = 1 << 31
 MOST_EXPERTS = 4096  # a workgroup counts their rows in its shared memory
-_FEW_ROWS, _ROW_UNIT = (2, 8), 16  # where plans for few rows change, and the unit of tiles' heights
+_FEWEST_ROWS, _ROW_UNIT = 8, 16  # the height of the smallest tile, and the unit of every other's
 
 
 class Rotation(NamedTuple):
@@ -68,7 +68,7 @@ class Mixture(NamedTuple):
 
 
 def whole_rows(m: int) -> int:
-    return next((rows for rows in _FEW_ROWS if m <= rows), -(-m // _ROW_UNIT) * _ROW_UNIT)
+    return _FEWEST_ROWS if m <= _FEWEST_ROWS else -(-m // _ROW_UNIT) * _ROW_UNIT
 
 
 def range_top(m: int) -> int:

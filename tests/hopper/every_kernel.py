@@ -31,9 +31,6 @@ dense(
 )
 many_tiles = [Plan(kernel, 64, 128, (1,)) for kernel in ("pipelined_bf16", "pipelined_fp8")]
 dense(Call(26000, 16, 320), many_tiles)
-for call in Call(2, 6416, 2112), Call(7, 6416, 12352):  # with room to keep A, and without
-    dense(call, [Plan("skinny", 8, 32, (16, 1, 1))])
-dense(Call(420, 1536, 2368), [Plan("pipelined_bf16", 192, 128, (1,), splits) for splits in (1, 2)])
 for plan in TRITON_KERNELS:
     submission.run(plan, *trial_inputs(Call(19, 80, 1856), "cuda"))
 for m, width in (3, 32), (40, 64), (600, 128):
@@ -50,7 +47,7 @@ for count, tensors in (4, (*weights, offsets)), (0, [x[0].clone() for x in weigh
         forced(plan, dc, *tensors, operation=gradients.OPERATION, options=())
 
 layer = Layer("cuda")
-for tokens in 1, 9, 300:
+for tokens in 1, 300:
     hidden, index, factors = routing(tokens, "cuda")
     index[0, :2] = torch.tensor([-1, 2**40])
     for interleaved in False, True:

@@ -11,7 +11,6 @@ import torch
 import mxfp4_mm
 from mxfp4_mm._backends import hopper as backend
 from mxfp4_mm._backends.call import Call, Rotation
-from mxfp4_mm._backends.hopper.skinny import MOST_PAIRS
 from mxfp4_mm._backends.plan import Plan
 from mxfp4_mm._backends.tuner import trial_inputs
 from mxfp4_mm._exact import exact_gemm, round_once
@@ -24,8 +23,6 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 
 SHAPES = [(1, 16, 64), (83, 304, 1856), (411, 1072, 2368), (2000, 4112, 320)]
 SHAPES += [(19, 80, 512), (19, 80, 2048)]  # each warp of `warp_split` has one slice
-SHAPES += [(3, 13008, 4416), (7, 9008, 12352)]  # `skinny` keeps A for its tiles, and cannot
-SHAPES += [(1700, 1584, 2368)]  # spare warps prepare much of A
 W4A4, W4A16, FP8 = ("mxfp4", True), ("bf16", True), ("mxfp4", False)
 
 
@@ -35,7 +32,7 @@ def plans_of(call, splits=(1, 2, 3, 8)):
     plans = [it for it in plans if call.exact or it.kernel == "pipelined_fp8"]
     gpu.loader.load_ahead(it.kernel for plan in plans for it in gpu.schedule(call, plan).launches)
     for plan in plans:
-        is_whole = plan.kernel.startswith(("warp_split", "skinny")) or (call.experts and plan.rows > 32)
+        is_whole = plan.kernel.startswith("warp_split") or (call.experts and plan.rows > 32)
         for count in [1] if is_whole else splits:
             then = plan.then and plan.then._replace(splits=count)
             yield plan._replace(splits=count, then=then)
@@ -131,7 +128,7 @@ def test_more_rows_than_one_grid_holds():
     a, *weights = trial_inputs(Call(2**20 + 5, 16, 64), "cuda")
     expected = exact_gemm(a, *weights)
     tall = (Plan(kernel, 192, 128, (1,)) for kernel in ("pipelined_bf16", "pipelined_fp8"))
-    for plan in Plan("warp_split", 8, 16, (8, 1)), Plan("pipelined_bf16", 16, 128, (1,)), *tall:
+    for plan in Plan("warp_split", 8, 16, (8, 4)), Plan("pipelined_bf16", 16, 128, (1,)), *tall:
         assert_same(forced(plan, a, *weights), expected, plan)
 
 
@@ -148,16 +145,15 @@ def test_tensors_that_are_aligned_to_16_bytes_and_no_more():
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "width", "dtype", "options"),
+    ("width", "dtype", "options"),
     [
-        *((83, 304, 32, torch.bfloat16, W4A4), (83, 304, 32, torch.float32, W4A16)),
-        *((2, 9008, 32, torch.bfloat16, W4A4), (700, 1552, 32, torch.bfloat16, W4A4)),
-        *((83, 304, 64, torch.float32, W4A4), (83, 304, 128, torch.bfloat16, W4A16)),
+        *((32, torch.bfloat16, W4A4), (32, torch.float32, W4A16)),
+        *((64, torch.float32, W4A4), (128, torch.bfloat16, W4A16)),
     ],
 )
-def test_every_plan_rotates_as_a_separate_product_would(m, n, width, dtype, options):
+def test_every_plan_rotates_as_a_separate_product_would(width, dtype, options):
     """The values are whole numbers, which need up to 13 bits in the matrix and 24 in a sum."""
-    call = Call(m, n, 1920 if width == 128 else 1856, *options, rotation=Rotation(width, dtype))
+    call = Call(83, 304, 1920 if width == 128 else 1856, *options, rotation=Rotation(width, dtype))
     a, weight = operands(*call[:3])
     matrix = torch.randint(-5000, 5000, (width, width), device="cuda").to(dtype)
     rotated = (a.round_().reshape(-1, width).double() @ matrix.double()).bfloat16().view(a.shape)
@@ -224,17 +220,13 @@ def test_every_plan_rotates_by_a_matrix_of_signs_and_a_factor():
 
 
 @pytest.mark.parametrize(("interleaved", "activations"), [(True, "mxfp4"), (False, "bf16")])
-@pytest.mark.parametrize("tokens", [10, 150])
-def test_every_plan_for_a_layer_of_experts_is_right(tokens, interleaved, activations):
+def test_every_plan_for_a_layer_of_experts_is_right(interleaved, activations):
     layer, gate = test_experts.Layer("cuda"), test_experts.GPT_OSS._replace(interleaved=interleaved)
-    hidden, index, weights = test_experts.routing(tokens, "cuda")
+    hidden, index, weights = test_experts.routing(150, "cuda")
     index[1], index[2, 1], index[3, 0] = test_experts.EXPERTS, test_experts.EXPERTS, -1
-    index[4:8] = 2  # more rows than a tile of the kernel for few tokens has
     expected = layer.expected(hidden, index, weights, gate, activations)
     tensors, options = (hidden, index, weights, *layer.up, *layer.down), (activations, *gate)
     for plan in plans_of(EXPERTS.describe(*tensors, *options)[0], (1, 2)):
-        if plan.kernel == "skinny_experts" and index.numel() > MOST_PAIRS:
-            continue
         output = forced(plan, *tensors, operation=EXPERTS, options=options)
         assert output[3].isnan().all(), plan
         output[3] = expected[3] = 0
@@ -247,7 +239,7 @@ def test_compute_sanitizer_finds_nothing(monkeypatch, tool):
         pytest.skip("needs an NVIDIA Hopper GPU, with compute-sanitizer on PATH")
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # so that each tensor has bounds
     monkeypatch.chdir(Path(__file__).parents[2])
-    ours = "warpgroup|warp_split|skinny|pipelined|prepare|list_tiles|route|gate|combine"
+    ours = "warpgroup|warp_split|pipelined|prepare|list_tiles|route|gate|combine"
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode=1", "--kernel-name"]
     command += [f"regex=^_Z[0-9]+({ours})|_fused_kernel|_split_k_kernel|_merge_kernel"]
     command += [sys.executable, "-m", "tests.hopper.every_kernel"]

@@ -24,7 +24,7 @@ def test_only_inexact_calls_get_fp8_and_all_get_a_plan_that_needs_no_memory(opti
 @pytest.mark.parametrize(
     ("shape", "plan"),
     [
-        ((32, 4096, 512), "warp_split 16x32, 8, 1"),
+        ((32, 4096, 512), "warp_split 16x32, 8, 2"),
         ((4, 4096, 4096), "warp_split 8x32, 32, 1"),
         ((16, 2112, 7168), "warpgroup 16x192, 8 splits"),
         ((64, 7168, 2048), "warpgroup 64x128, 2 splits"),

@@ -43,8 +43,7 @@ def test_memory_beyond_c_is_at_most_a_copy_of_a(m, options):
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     for _ in range(2):
         size = gemm(a, *weights, **options).nbytes
-    counts = 4 * -(-m // 64) * -(-18944 // 256) + 512  # a word for each piece of that copy
-    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= size + a.nbytes + counts
+    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= size + a.nbytes
     assert torch.cuda.memory_stats()["requested_bytes.all.current"] == before
 
 

@@ -4,10 +4,7 @@ from typing import Any, NamedTuple
 
 from ..call import Call
 from ..plan import Plan, cdiv
-from . import skinny
-from .launches import FRAG_N, K_TILE
-from .preparation import head_of
-from .trial import SAVED
+from .launches import K_TILE
 
 # The share of the multiprocessors that clusters of each size can fill, as a cluster must lie
 # within one of the chip's groups of up to 18. It is no question to the driver, so that all GPUs of
@@ -22,15 +19,13 @@ class Work(NamedTuple):
 
     rows: Any
     columns: Any
-    prepared: Any  # the rows of A that a tile prepares for itself
-    is_rounded: Any
     rotation: Any  # its work, over that of the narrowest
     splits: Any
     k_tiles: Any  # of one warp, for one tile of C
     crowd: Any  # tiles, or parts of their k, that a multiprocessor has in work at once
     rounds: Any  # how many times it takes on new tiles
     mean_rounds: Any  # that, with a last round counted by how much of the chip it fills
-    activations: Any  # that a launch of their own prepares; in millions, as are the weights
+    activations: Any  # in millions of values, as are the weights
     weights: Any
 
 
@@ -54,35 +49,22 @@ def tiles_of(plan: Plan, call: Call) -> Tiles:
 
 
 def work_of(plan: Plan, call: Call, units: int) -> Work:
-    tiles = tiles_of(plan, call)
-    rotation = (call.rotation.width / _NARROWEST_ROTATION) ** 2 if call.rotation else 0
-    values = call.m * call.k / 1e6, tiles.experts * call.n * call.k / 1e6
-    mode = call.activations == "mxfp4", rotation, plan.splits
-    if plan.kernel.startswith("skinny"):
-        groups = round(tiles.experts) if call.experts else cdiv(call.m, plan.rows)
-        share, (warps, _, blocks) = skinny.share_of(call, plan, units, groups), plan.options
-        rounds = cdiv(share.frags * FRAG_N, plan.columns)
-        sizes = plan.rows, share.frags * FRAG_N / rounds, share.rows / rounds**share.keeps_a
-        blocks = min(int(blocks), cdiv(groups * cdiv(call.n, share.frags * FRAG_N), units))
-        k_tiles = (share.steps + call.k / K_TILE / int(warps)) / 2  # idle warps speed the others
-        return Work(*sizes, *mode, k_tiles, int(warps) * blocks, rounds, rounds, *values)
-
-    k_tiles = cdiv(call.k, K_TILE * plan.splits)
+    k_tiles: float = cdiv(call.k, K_TILE * plan.splits)
     warps_along_k, most_resident = 1, 2 if plan.columns == 64 else 1
+    if plan.options:
+        most_resident = int(plan.options[-1])
     if plan.kernel.startswith("warp_split"):  # a warp takes half a k-tile at a time
         warps_along_k = int(plan.options[0])
         k_tiles = cdiv(2 * call.k, K_TILE * warps_along_k) / 2
-        most_resident = int(plan.options[1]) if call.experts else 256 // (plan.rows * warps_along_k)
-    elif plan.options:
-        most_resident = int(plan.options[0])
-    usable, blocks = int(units * _USABLE[plan.splits]) or 1, tiles.number * plan.splits
-    resident, prepared = min(-(-blocks // usable), most_resident), tiles.rows
+    tiles, usable = tiles_of(plan, call), int(units * _USABLE[plan.splits]) or 1
+    blocks = tiles.number * plan.splits
+    resident = min(-(-blocks // usable), most_resident)
     if plan.kernel.startswith("pipelined"):  # starting early, it fills the first that are free
-        resident, prepared = most_resident, prepared * (plan.kernel == "pipelined_fused")
-        head = head_of(call, plan, units)
-        values = head.rows * head.places / head.of_places * call.k / 1e6, values[1]
+        resident = most_resident
     rounds = blocks / (usable * resident)
-    sizes = tiles.rows, plan.columns, prepared, *mode, k_tiles, resident * warps_along_k
+    rotation = (call.rotation.width / _NARROWEST_ROTATION) ** 2 if call.rotation else 0
+    sizes = tiles.rows, plan.columns, rotation, plan.splits, k_tiles, resident * warps_along_k
+    values = call.m * call.k / 1e6, tiles.experts * call.n * call.k / 1e6
     return Work(*sizes, -(-rounds // 1), rounds, *values)
 
 
@@ -94,26 +76,24 @@ class Costs(NamedTuple):
     stream: Any  # for a million weights, from memory
     k_tile: Any  # the least that a k-tile takes
     column: Any  # in a k-tile, for decoding 100 columns
-    row: Any  # in a k-tile, for bringing 100 rows
-    copy: Any  # in a k-tile, for preparing them
-    round: Any  # more, for rounding them
-    rotate: Any  # more, for rotating them
-    stage: Any  # for making a rotation's matrix ready
+    row: Any  # in a k-tile, for bringing or rounding 100 rows
     product: Any  # in a k-tile, for multiplying 10,000 outputs
     tile: Any  # for starting and storing a tile
     store: Any  # for 10,000 outputs of it
     exchange: Any  # for sending 10,000 sums to another block
     idle: Any  # the share of an idle multiprocessor's time that the others gain, as power
+    rotate: Any  # in a k-tile, for rotating 100 rows
+    matrix: Any  # for making a rotation's matrix ready
 
     def of(self, work: Work) -> Any:
         outputs = work.rows * work.columns / 1e4
-        prepare = self.copy + self.round * work.is_rounded + self.rotate * work.rotation
-        software = self.column * work.columns + self.row * work.rows + prepare * work.prepared
-        k_tile = _longer(self.k_tile, work.crowd * _longer(software / 100, self.product * outputs))
+        row = self.row + self.rotate * work.rotation
+        software = (self.column * work.columns + row * work.rows) / 100
+        k_tile = _longer(self.k_tile, work.crowd * _longer(software, self.product * outputs))
         rounds = work.rounds - self.idle * (work.rounds - work.mean_rounds)
         loop = _longer(rounds * work.k_tiles * k_tile, self.stream * work.weights)
         ends = self.tile + (self.store + self.exchange * (1 - 1 / work.splits)) * outputs
-        start = self.launch + self.stage * work.rotation + self.prepare * work.activations
+        start = self.launch + self.matrix * work.rotation + self.prepare * work.activations
         return start + loop + work.rounds * ends
 
 
@@ -122,19 +102,18 @@ def _longer(x: Any, y: Any) -> Any:
     return (x**4 + y**4) ** 0.25
 
 
+# Those for experts and for rotating are of an H200, and the rest of an H100.
 COSTS = {
-    "grouped": Costs(9, 1.42, 0.17, 0, 0.24, 0.21, 0, 0, 0, 0.3, 0.307, 0.8, 0.15, 2.69, 0.14),
-    "warp_split_experts": Costs(4.5, 0.61, 0.2, 1.78, 0.26, 0.17, 0, 0, 0.3, 0.5, 2.03, 0, 2.72, 0.3, 0.173),
-    "skinny_experts": Costs(4.5, 0, 0.19, 0.7, 0.18, 0.05, 0.05, 0.2, 0.2, 0.5, 0, 0.2, 0, 0, 0),
-    "skinny": Costs(5, 0, 0.25, 0.7, 0.18, 0.05, 0.15, 0.2, 0.2, 0.5, 0, 0.2, 0, 0, 0),
-    "warp_split": Costs(5.36, 0.61, 0.296, 1.78, 0.26, 0.17, 0, 0, 0.3, 0.5, 2.03, 0, 2.72, 0.3, 0.173),
-    "warpgroup": Costs(4.64, 0.2, 0.3, 0.53, 0.255, 0.48, 0, 0, 0.2, 0.5, 0.51, 0.93, 0.79, 1.31, 0.13),
-    "pipelined_fused": Costs(5.7, 0, 0.23, 0, 0.275, 0.21, 0.1, 0.2, 0.2, 0.5, 0.307, 0.8, 0.15, 2.69, 0.14),
-    "pipelined_bf16": Costs(7.72, 1.42, 0.221, 0, 0.275, 0.21, 0, 0, 0, 0.3, 0.307, 0.8, 0.15, 2.69, 0.14),
-    "pipelined_fp8": Costs(9.04, 1.05, 0.177, 0, 0.248, 0.107, 0, 0, 0, 0, 0.2, 0.58, 0.4, 2.66, 0.117),
-    "pipelined_transposed": Costs(6, 0, 0.221, 0, 0.4, 0.21, 0, 0, 0, 0, 0.307, 0.8, 0.15, 2.69, 0.14),
+    "grouped": Costs(11.4, 2.37, 0.137, 0.406, 0.204, 0.489, 0, 0, 0, 9.91, 0.847, 0, 1),
+    "warp_split_experts": Costs(4.92, 0, 0.199, 2.12, 0.23, 0, 0.436, 0.21, 12.8, 0, 0.48, 1, 0.7),
+    "warp_split": Costs(5.36, 0.61, 0.296, 1.78, 0.26, 0.17, 2.03, 0, 2.72, 0.3, 0.173, 1, 0.7),
+    "warpgroup": Costs(4.64, 0.2, 0.3, 0.53, 0.255, 0.48, 0.51, 0.93, 0.79, 1.31, 0.13, 0.6, 0.7),
+    "pipelined_bf16": Costs(
+        7.72, 1.42, 0.221, 0, 0.275, 0.21, 0.307, 0.8, 0.15, 2.69, 0.14, 0, 1.2
+    ),
+    "pipelined_fp8": Costs(9.04, 1.05, 0.177, 0, 0.248, 0.107, 0.2, 0.58, 0.4, 2.66, 0.117, 0, 0),
+    "pipelined_transposed": Costs(6, 0, 0.221, 0, 0.4, 0.21, 0.307, 0.8, 0.15, 2.69, 0.14, 0, 0),
 }
-COSTS |= {kind: Costs(*values) for kind, values in SAVED.get("costs", {}).items()}
 
 
 def kind_of(plan: Plan, call: Call) -> str:

@@ -9,7 +9,7 @@ from ..sources import constants
 K_TILE, FRAG_N, BF16_BYTES, SCALE_TILE_BYTES = constants(
     "csrc/mxfp4.cuh", "K_TILE", "FRAG_N", "BF16_BYTES", "SCALE_TILE_BYTES"
 )
-WARP, FRAG_M = constants("hopper/csrc/sm90.cuh", "WARP", "FRAG_M")
+(WARP,) = constants("hopper/csrc/sm90.cuh", "WARP")
 (SLICE,) = constants("hopper/csrc/warp_split.cuh", "SLICE")
 
 
@@ -56,12 +56,6 @@ def warp_split(
         (cdiv(x.call.n, plan.columns), down, 1),
         (x.problem, x.prologue, x.epilogue, scheduler),
     )
-
-
-def divided(call: Call, plan: Plan) -> tuple[int, int]:
-    """The k-tiles of a split, and the number of splits, of which none may be empty."""
-    k_tiles = cdiv(call.k, K_TILE * plan.splits)
-    return k_tiles, cdiv(call.k, K_TILE * k_tiles)
 
 
 def kernel_in(name: str, **macros: int | str) -> Kernel:

@@ -4,7 +4,7 @@ import torch
 
 from ..call import Call, Mixture
 from ..plan import Address, Launch, Plan, Scratch, cdiv
-from . import pipelined, preparation, skinny
+from . import pipelined
 from .launches import BF16_BYTES, Operands, kernel_in, prologue_macros, threads_of, warp_split
 
 _TYPES = {
@@ -52,12 +52,6 @@ def _unsorted(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Lau
     scheduler = _INDEX, layer.places, x.call.experts, layer.mixture.choices, *layer.gate
     macros: dict[str, int | str] = {**layer.gate_macros, "Index": layer.index_type}
     up, down = Operands(layer.up, x.a, gated), Operands(layer.down, gated, outputs, "down_")
-    if plan.kernel == "skinny_experts":
-        return [
-            skinny.of_experts(up, plan, units, scheduler, **macros, FIRST=True),
-            skinny.of_experts(down, layer.down_plan, units, scheduler, **macros, FIRST=False),
-            layer.combine(outputs, x.c),
-        ]
     return [
         warp_split(up, plan, layer.pairs, scheduler, **macros, FIRST=True),
         warp_split(down, layer.down_plan, layer.pairs, scheduler, **macros, FIRST=False),
@@ -70,7 +64,7 @@ def _sorted(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Launc
     layer = _Layer(x, plan, scratch)
     # Both products share their tiles, and the memory for their operand and for their result.
     tiles, used_rows = pipelined.RowTiles(x.call, plan, scratch), scratch.take(torch.int32.itemsize)
-    pitch = max(preparation.operand_pitch(call, plan) for call in (layer.up, layer.down))
+    pitch = max(pipelined.operand_pitch(call, plan) for call in (layer.up, layer.down))
     operand = scratch.take(layer.pairs * pitch)
     result = scratch.take(layer.pairs * max(layer.up.n, layer.down.n) * BF16_BYTES)
     up, down = Operands(layer.up, operand, result), Operands(layer.down, operand, result, "down_")
@@ -95,7 +89,7 @@ def _sorted(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Launc
     ungated = Operands(layer.down._replace(padding=layer.down.k), result, operand).problem
     gate = Launch(
         kernel_in("gate", **prologue_macros(layer.down), **layer.gate_macros),
-        (cdiv(layer.pairs * preparation.jobs_of(layer.down), threads_of("gate")), 1, 1),
+        (cdiv(layer.pairs * pipelined.jobs_of(layer.down), threads_of("gate")), 1, 1),
         (ungated, layer.gate, down.prologue, used_rows, operand),
     )
     first = pipelined.product(up, plan, units, operand, row_tiles=tiles)
@@ -105,4 +99,4 @@ def _sorted(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Launc
     return [route, first, gate, second, layer.combine(result, x.c)]
 
 
-LAUNCHES = {"warp_split_experts": _unsorted, "skinny_experts": _unsorted, "pipelined_bf16": _sorted}
+LAUNCHES = {"warp_split_experts": _unsorted, "pipelined_bf16": _sorted}

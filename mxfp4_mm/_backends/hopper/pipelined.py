@@ -1,4 +1,6 @@
-"""The launch of the pipelined kernel."""
+"""The launch of the pipelined kernel, and those that prepare its A."""
+
+import torch
 
 from mxfp4_mm._formats import shuffled_scales_shape
 
@@ -10,17 +12,18 @@ from .launches import (
     FRAG_N,
     K_TILE,
     SCALE_TILE_BYTES,
+    WARP,
     Operands,
-    divided,
     epilogue_macros,
+    kernel_in,
     prologue_macros,
+    threads_of,
 )
-from .preparation import Preparers, operand_pitch
-from .trial import TRIAL
 
 (_LINE_BYTES,) = constants("hopper/csrc/tma.cuh", "LINE_BYTES")
+(_K_TILE_JOBS,) = constants("hopper/csrc/prepare.cuh", "K_TILE_JOBS")
+(_MOST_FP8_THREADS,) = constants("hopper/csrc/prepare_fp8.cu", "MOST_THREADS")
 _WORD, _ROW_TILE_BYTES = 4, 16
-_EARLIER_LAUNCH = Preparers()
 
 
 class RowTiles:
@@ -32,6 +35,40 @@ class RowTiles:
         self.argument = self.address, self.room, plan.rows
 
 
+def jobs_of(call: Call) -> int:
+    """How many threads prepare a row."""
+    return cdiv(call.k, K_TILE) * _K_TILE_JOBS
+
+
+def operand_pitch(call: Call, plan: Plan) -> int:
+    """The bytes of a prepared row."""
+    return cdiv(call.k, K_TILE) * K_TILE * (1 if plan.kernel == "pipelined_fp8" else BF16_BYTES)
+
+
+def prepare(x: Operands, operand: Address) -> Launch:
+    blocks = cdiv(x.call.m * jobs_of(x.call), threads_of("prepare"))
+    arguments = x.problem, x.prologue, operand
+    return Launch(kernel_in("prepare", **prologue_macros(x.call)), (blocks, 1, 1), arguments)
+
+
+def fp8_factors(call: Call, plan: Plan, scratch: Scratch) -> tuple[Address, Address]:
+    """Of the rows of A and of B, with room for a tile that reaches past their end."""
+    of_a, of_b = call.m + plan.rows, call.n + plan.columns
+    return scratch.take(of_a * torch.float32.itemsize), scratch.take(of_b * torch.float32.itemsize)
+
+
+def prepare_fp8(x: Operands, operand: Address, factors: tuple[Address, ...], units: int) -> Launch:
+    call, jobs = x.call, jobs_of(x.call)
+    # Many rows go faster in small blocks, of which several share a multiprocessor.
+    most = threads_of("prepare") if call.m > units else _MOST_FP8_THREADS
+    return Launch(
+        kernel_in("prepare_fp8", **prologue_macros(call)),
+        (cdiv(call.n, 2 * FRAG_N) + call.m, 1, 1),
+        (x.problem, x.prologue, operand, factors),
+        threads=cdiv(jobs, cdiv(jobs, most) * WARP) * WARP,
+    )
+
+
 def product(
     x: Operands,
     plan: Plan,
@@ -40,10 +77,9 @@ def product(
     *,
     row_tiles: RowTiles | None = None,
     is_listed: bool = False,
-    preparers: Preparers = _EARLIER_LAUNCH,
     loop_arguments: tuple[Scalar, ...] = (),
 ) -> Launch:
-    """`operand` is the prepared A, or else A itself."""
+    """`operand` is the prepared A, or for a transposed product A itself."""
     call, (resident,) = x.call, plan.options
     across, down = cdiv(call.n, plan.columns), cdiv(call.m, plan.rows)
     scheduler: tuple[Scalar, ...] = across, down
@@ -51,24 +87,22 @@ def product(
     if row_tiles:
         down, box_rows = row_tiles.room, 32 if plan.rows >= 96 else 16
         scheduler = row_tiles.address, across, down, int(is_listed)
-    (k_tiles, splits), tiles = divided(call, plan), across * down
-    is_prepared = operand.tensor == "scratch"
-    width = operand_pitch(call, plan) if is_prepared else call.k * BF16_BYTES
+    k_tiles = cdiv(call.k, K_TILE * plan.splits)
+    splits, tiles = cdiv(call.k, K_TILE * k_tiles), across * down  # no split may be empty
+    width = call.k * BF16_BYTES if call.transposed else operand_pitch(call, plan)
     maps = (
-        _rows(operand, width, call.m, width if is_prepared else call.a_pitch, box_rows),
+        _rows(operand, width, call.m, call.a_pitch if call.transposed else width, box_rows),
         *_weight_maps(x, plan),
         _rows(x.c, call.n * BF16_BYTES, call.m, call.n * BF16_BYTES, plan.rows),
     )
-    own_prologue = call._replace(rotation=None) if preparers == _EARLIER_LAUNCH else call
     return Launch(
         kernel(
-            f"hopper/csrc/{plan.kernel.replace('fused', 'bf16')}.cu", "pipelined", ROWS=plan.rows, COLUMNS=plan.columns,
+            f"hopper/csrc/{plan.kernel}.cu", "pipelined", ROWS=plan.rows, COLUMNS=plan.columns,
             RESIDENT=resident, BOX_ROWS=box_rows, Scheduler="Grouped" if row_tiles else "Dense",
-            Preparers=preparers.name, EARLY=TRIAL["EARLY"] * (not call.transposed), PRE=TRIAL["PRE"],
-            **prologue_macros(own_prologue) | epilogue_macros(call),
+            **epilogue_macros(call),
         ),
         (tiles if splits > 1 else min(tiles, units * int(resident)), 1, splits),
-        (*maps, x.problem, scheduler, x.epilogue, preparers.argument, loop_arguments, k_tiles),
+        (*maps, x.problem, scheduler, x.epilogue, loop_arguments, k_tiles),
     )  # fmt: skip
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 
 from ..call import Call
@@ -18,8 +19,7 @@ _CLOSE = 1.2  # times the lowest cost; a plan beyond that has hardly ever been t
 _FEW_ROWS = 32  # for which FP8 gains nothing
 _MOST_ROUNDS = 2  # splitting k pays only while it gives idle multiprocessors work
 _FUSED_ROTATIONS = 32, 64, 128
-_STAGED_ROTATION = 32
-_ROTATING_WARPS = 8  # more would leave no registers for the matrix
+_MOST_ROTATING_WARPS = 24  # of a multiprocessor
 
 
 def _plans(kernel: str, *sizes: tuple[int, ...]) -> list[Plan]:
@@ -29,36 +29,29 @@ def _plans(kernel: str, *sizes: tuple[int, ...]) -> list[Plan]:
 # Rows, columns, warps, and the blocks that a multiprocessor must have registers for.
 _WARP_SPLIT = _plans(
     "warp_split",
-    *((8, 16, 8, 1), (8, 32, 8, 1), (16, 32, 8, 1), (16, 48, 8, 1), (8, 16, 32, 1), (8, 32, 32, 1)),
+    *((8, 16, 8, 4), (8, 32, 8, 4), (8, 48, 16, 1), (8, 32, 24, 1), (8, 16, 32, 1), (8, 32, 32, 1)),
+    *((16, 32, 8, 2), (16, 48, 8, 2), (16, 32, 16, 1), (16, 48, 16, 1)),
 )
 _BY_PAIR = _plans(
     "warp_split_experts",
     *((8, 32, 4, 8), (8, 32, 8, 4), (8, 32, 16, 2), (8, 32, 32, 1), (8, 64, 4, 6), (8, 64, 8, 3)),
 )
-# Rows, columns, warps, the blocks that a multiprocessor has registers for, and those that it gets.
-_SKINNY = _plans(
-    "skinny", *((8, 32, 16, 1, 1), (8, 32, 16, 2, 1), (8, 32, 16, 2, 2), (8, 32, 32, 1, 1), (8, 32, 8, 2, 2), (8, 32, 8, 3, 3), (16, 32, 16, 1, 1), (16, 32, 8, 2, 2))
-)
-_SKINNY_EXPERTS = _plans(
-    "skinny_experts", *((8, 32, 16, 1, 1), (8, 32, 16, 2, 2), (8, 32, 8, 2, 2), (8, 32, 8, 3, 3), (8, 32, 4, 4, 4), (8, 32, 4, 6, 6))
-)
-_MOST_PAIRS = 32  # that are worth a pass over their expert's weights each
+_MOST_PAIRS = 64  # that are worth a pass over their expert's weights each
 _WARPGROUP = _plans(
     "warpgroup",
     *((16, 64), (16, 128), (16, 192), (32, 64), (32, 128), (32, 192), (64, 128), (64, 192)),
 )
 # Rows, columns, and the blocks that share a multiprocessor.
 _TALL = [(rows, 128, 1) for rows in range(64, 193, 16)]
-_LOW = (16, 64, 4), (32, 64, 3), (16, 128, 2), (32, 128, 2), (16, 128, 1), (32, 128, 1)
+_LOW = (16, 128, 1), (32, 128, 1)
+_CROWDED = (16, 64, 4), (32, 64, 3), (16, 128, 2), (32, 128, 2)  # these need many tiles
 _WIDE = [(rows, 192, 1) for rows in (16, 32, 64, 96, 128)]
-_PIPELINED = _plans("pipelined_bf16", *_LOW, (48, 128, 1), *_TALL, *_WIDE)
-_PIPELINED += _plans("pipelined_bf16", (64, 128, 2), (16, 256, 1), (32, 256, 1), (64, 256, 1))
-_FUSED = _plans(
-    "pipelined_fused", *((16, 64, 2), (16, 128, 1), (16, 128, 2), (16, 192, 1), (16, 256, 1), (32, 64, 2), (32, 128, 1), (32, 192, 1), (32, 256, 1), (48, 128, 1), (64, 128, 1))
-)
+_PIPELINED = _plans("pipelined_bf16", *_LOW, *_TALL, *_WIDE, (16, 256, 1), (32, 256, 1))
+_RAGGED_TALL = [it for it in _TALL if it[0] % 64 == 0]  # a ragged tile is only as high as its rows
+_GROUPED = _plans("pipelined_bf16", *_CROWDED, *_LOW, *_RAGGED_TALL, *_WIDE[:3], _WIDE[-1])
 _FP8 = _plans("pipelined_fp8", *_TALL)
-_TRANSPOSED = _plans("pipelined_transposed", *_LOW, *_TALL)
-_RAGGED_ROWS = 16, 32, 64, 128, 192  # a ragged tile is only as high as its rows, so few serve
+_TRANSPOSED = _plans("pipelined_transposed", *_CROWDED, *_LOW, *_TALL)
+_GROUPED_TRANSPOSED = _plans("pipelined_transposed", *_CROWDED, *_LOW, *_RAGGED_TALL)
 
 
 def variants(call: Call) -> Iterator[Plan]:
@@ -73,28 +66,30 @@ def _variants(call: Call, in_layer: bool = False) -> list[Plan]:
     width = call.rotation.width if call.rotation else 0
     if width and width not in _FUSED_ROTATIONS:
         return []
-    pipelined = _TRANSPOSED if call.transposed else _PIPELINED
-    if call.experts:
-        ragged = [plan for plan in pipelined if plan.rows in _RAGGED_ROWS and plan.columns < 256]
-        return (_BY_PAIR + _SKINNY_EXPERTS) * (in_layer and width <= _STAGED_ROTATION) + ragged
     if call.transposed:
-        return pipelined
-    fp8 = _FP8 * (not call.exact and not width)
-    by_warp = [it for it in _WARP_SPLIT if not width or it.options[0] == _ROTATING_WARPS]
-    fused = [it for it in _FUSED if not width or it.rows <= _FEW_ROWS]
-    roomy = [it for it in _SKINNY if not width or int(it.options[0]) * int(it.options[1]) <= 16]
-    by_warp = by_warp * (width <= SLICE) + (roomy + fused) * (width <= _STAGED_ROTATION)
-    return by_warp + _WARPGROUP + pipelined + fp8
+        return _GROUPED_TRANSPOSED if call.experts else _TRANSPOSED
+    if call.experts:
+        return _BY_PAIR * (in_layer and width <= SLICE) + _GROUPED
+    in_one_launch = [it for it in _WARP_SPLIT + _WARPGROUP if _has_registers(it, width)]
+    return in_one_launch + _PIPELINED + _FP8 * (not call.exact and not width)
+
+
+def _has_registers(plan: Plan, rotation_width: int) -> bool:
+    """These kernels rotate A inside their main loops."""
+    if not rotation_width:
+        return True
+    is_narrowest = rotation_width == _FUSED_ROTATIONS[0]
+    if plan.kernel == "warp_split":
+        return is_narrowest and math.prod(map(int, plan.options)) <= _MOST_ROTATING_WARPS
+    return plan.rows * plan.columns <= (64 * 128 if is_narrowest else 32 * 128)
 
 
 def _of_product(call: Call, units: int, in_layer: bool = False) -> Iterator[Plan]:
     """Every plan, less those with an empty split or too many."""
     k_tiles = cdiv(call.k, K_TILE)
     for plan in _variants(call, in_layer):
-        is_fp8, is_by_warp = plan.kernel == "pipelined_fp8", plan.kernel.startswith(("warp_split", "skinny"))
-        if (is_fp8 and call.m <= _FEW_ROWS) or (is_by_warp and call.experts and call.m > _MOST_PAIRS):
-            continue
-        if plan.kernel == "skinny" and call.m > plan.rows:
+        is_fp8, is_by_warp = plan.kernel == "pipelined_fp8", plan.kernel.startswith("warp_split")
+        if (is_fp8 and call.m <= _FEW_ROWS) or (plan in _BY_PAIR and call.m > _MOST_PAIRS):
             continue
         yield plan
         if is_by_warp or (call.experts and plan.rows > _MOST_GROUPED_SPLIT_ROWS):
@@ -117,7 +112,7 @@ def sensible(call: Call, units: int) -> dict[Plan, float]:
     return {
         first._replace(then=second): firsts[first] + seconds[second]
         for first, second in itertools.product(firsts, seconds)
-        if (first.kernel, first.rows) == (second.kernel, second.rows)
+        if first.rows == second.rows
     }
 
 

@@ -10,27 +10,23 @@
 // more warps start the copies.
 #pragma once
 #include "epilogues.cuh"
-#include "preparers.cuh"
+#include "ring.cuh"
 
 constexpr u32 MOST_SPLITS = 8;  // the largest cluster that every Hopper allows
 constexpr u32 MOST_GROUPED_SPLIT_ROWS = 32;
 constexpr bool MAY_SPLIT = !Scheduler::RAGGED || ROWS <= MOST_GROUPED_SPLIT_ROWS;
-constexpr u32 PREFETCHED_K_TILES = PRE;  // more delay the first loads, and measured slower
-
-constexpr u32 COPIERS = Preparers::FILL_RING ? 1 : 2;
-constexpr u32 ARRIVALS = Preparers::FILL_RING ? 1 + Preparers::WARPS : 2;  // that fill a stage
+constexpr u32 PREFETCHED_K_TILES = 2;  // more delay the first loads, and measured slower
 
 // Where the sums need it, a whole group of copiers gives registers to the others.
 constexpr bool TAKES_REGISTERS = ROWS * MainLoop::SUMS_PER_OUTPUT * GROUPS > 288;
-constexpr u32 COPIERS_REGISTERS = GROUPS == 2 ? (Preparers::WARPS ? 104 : 40) : (Preparers::WARPS ? 104 : 56);
-constexpr u32 MULTIPLIERS_REGISTERS = ((GROUPS == 2 ? 504 : 512) - COPIERS_REGISTERS) / GROUPS;
-constexpr u32 THREADS =
-    GROUPS * GROUP_THREADS + (TAKES_REGISTERS ? GROUP_THREADS : (COPIERS + Preparers::WARPS) * WARP);
+constexpr u32 COPIERS_REGISTERS = GROUPS == 2 ? 40 : 56;
+constexpr u32 MULTIPLIERS_REGISTERS = GROUPS == 2 ? 232 : 152;
+constexpr u32 THREADS = GROUPS * GROUP_THREADS + (TAKES_REGISTERS ? GROUP_THREADS : 2 * WARP);
 
 typedef MainLoop::Stage Stage;
 typedef Line Staging[GROUPS][ROWS];
 DEVICE constexpr u32 shared_bytes(u32 blocks) { return (228 / blocks - 1) << 10; }
-constexpr u32 BESIDE_RING = sizeof(Staging) + ceil_div(sizeof(MainLoop::Memory) + 256, 1024) * 1024 + ceil_div(Preparers::SHARED_BYTES, 1024) * 1024;
+constexpr u32 BESIDE_RING = sizeof(Staging) + ceil_div(sizeof(MainLoop::Memory) + 256, 1024) * 1024;
 constexpr u32 STAGES = least((shared_bytes(RESIDENT) - BESIDE_RING) / sizeof(Stage), 8);
 
 struct Pipelined {
@@ -51,7 +47,6 @@ struct Pipelined {
   const Map& c;
   const Scheduler& scheduler;
   const Epilogue& epilogue;
-  const Preparers& preparers;
   const MainLoop::Arguments& arguments;
   Memory& memory;
   const Problem& p = in.p;
@@ -63,7 +58,7 @@ struct Pipelined {
     if (group < GROUPS && lane == 0) {
       // One warp could set the barriers up only one after another.
       for (u32 stage = warp; stage < STAGES; stage += FRAGS_N)
-        memory.barriers[stage].filled.expect(ARRIVALS), memory.barriers[stage].drained.expect(FRAGS_N);
+        memory.barriers[stage].filled.expect(2), memory.barriers[stage].drained.expect(FRAGS_N);
       memory.delivered[warp].expect(1), memory.of_loop.set_up(warp);
       publish_barriers();
     } else if (warp == FRAGS_N && lane == 0) {
@@ -82,21 +77,18 @@ struct Pipelined {
     } else {
       if (TAKES_REGISTERS)
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COPIERS_REGISTERS));
-      if (warp == FRAGS_N && lane == 0) fill_ring<false>();
-      if (COPIERS == 2 && warp == FRAGS_N + 1 && lane == 0) fill_ring<true>();
-      if (warp >= FRAGS_N + COPIERS) preparers.prepare(*this, warp - FRAGS_N - COPIERS);
+      if (warp == FRAGS_N && lane == 0)
+        fill_ring([&](Stage& to, auto&... rest) { to.weights.copy(in, rest...); });
+      if (warp == FRAGS_N + 1 && lane == 0)
+        fill_ring([&](Stage& to, auto&... rest) { loop.copy_activations(to, rest...); });
     }
   }
 
-  template <bool ACTIVATIONS> DEVICE void fill_ring() {
+  template <class Copy> DEVICE void fill_ring(Copy copy) {
     scheduler.for_each_tile(p, [&](const Tile& tile) {
-      _Pragma("unroll 1") for (u32 k_tile = in.k_tile0; k_tile < in.end_k_tile; ++k_tile) {
-        if (ACTIVATIONS) preparers.await(in, tile, k_tile);
+      for (u32 k_tile = in.k_tile0; k_tile < in.end_k_tile; ++k_tile, ring.advance()) {
         ring.await_drained();
-        Barrier& filled = ring.barriers(ring.stage).filled;
-        if (ACTIVATIONS) loop.copy_activations(ring.current(), filled, tile, k_tile);
-        else ring.current().weights.copy(in, filled, tile, k_tile);
-        ring.advance();
+        copy(ring.current(), ring.barriers(ring.stage).filled, tile, k_tile);
       }
     });
   }
@@ -217,8 +209,10 @@ struct Pipelined {
 __global__ __launch_bounds__(THREADS, RESIDENT) void pipelined(
     CONSTANT Map a, CONSTANT Map b, CONSTANT Map scales, CONSTANT Map c, CONSTANT Problem p,
     CONSTANT Scheduler scheduler, CONSTANT Epilogue epilogue,
-    CONSTANT Preparers preparers, CONSTANT MainLoop::Arguments arguments, u32 split_k_tiles) {
+    CONSTANT MainLoop::Arguments arguments, u32 split_k_tiles) {
   __shared__ Pipelined::Memory memory;
-  const Inputs in{p, a, b, scales, split_k_tiles};
-  Pipelined{in, c, scheduler, epilogue, preparers, arguments, memory}.run();
+  const u32 k_tile0 = blockIdx.z * split_k_tiles;
+  const u32 end_k_tile = least(k_tile0 + split_k_tiles, ceil_div(p.k, K_TILE));
+  const Inputs in{p, a, b, scales, k_tile0, end_k_tile};
+  Pipelined{in, c, scheduler, epilogue, arguments, memory}.run();
 }

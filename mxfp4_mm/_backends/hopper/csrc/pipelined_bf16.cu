@@ -28,13 +28,7 @@ struct MainLoop : Bf16Loop<WeightTile> {
     ring.multiply(sums, in, tile, RESTORE, [&](const Stage& from, u32 k_tile) {
       const auto codes = from.weights.codes(own);
       const auto scales = from.weights.scales(own, k_tile, k_tile < own_k_tiles);
-      struct Loaded {
-        Array<Words, 2> codes;
-        Array<u32, 2> scales;
-        DEVICE Block decode(u32 half) const { return decode_half(codes, scales, half); }
-        DEVICE Block operator()(u32 half) const { return decode(half); }
-      };
-      return Loaded{codes, scales};
+      return [=](u32 half) { return decode_half(codes, scales, half); };
     });
   }
 };

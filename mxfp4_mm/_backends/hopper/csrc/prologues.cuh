@@ -1,17 +1,16 @@
 // A prologue may change A before it is rounded. The macro Prologue names one of these.
 // It is given the same quarter of each of some adjacent blocks, by all lanes of a warp at once.
 //
-// A block that calls it often has one warp `stage` it, passes a barrier, and then calls `staged`.
+// A block that calls it often has four warps `stage` it, passes a barrier, and then calls `staged`.
 #pragma once
 #include "sm90.cuh"
 
 struct Unrotated {
   static constexpr bool IS_IDENTITY = true;
-  static constexpr u32 SHARED_BYTES = 0;
   template <class Quarters> DEVICE Quarters operator()(const Quarters& values) const {
     return values;
   }
-  DEVICE void stage() const {}
+  DEVICE void stage(u32 warp) const {}
   template <class Quarters> DEVICE Quarters staged(const Quarters& values) const { return values; }
 };
 
@@ -26,78 +25,84 @@ template <u32 WIDTH, bool FLOAT32> struct Rotate {
     return rotated(values, 1, [&](u32 from, u32 to, auto multiply) {
       Part part = read(from, to);
       Array<Block, TERMS> terms;
-      UNROLLED (u32 i = 0; i < 4 * TERMS; ++i) terms[i / 4][i % 4] = take(part, i % 4);
+      UNROLLED (u32 i = 0; i < 4 * TERMS; ++i) terms[i / 4][i % 4] = take(part[i % 4]);
       UNROLLED (int term = TERMS - 1; term >= 0; --term) multiply(terms[term]);
     });
   }
 
   // Only the narrowest matrix is staged. Hadamard's is signs times a factor, and so one term.
-  struct Staged {
-    Words terms[TERMS][4][WARP];
-    u32 count;
-    float factor;
-  };
-  static constexpr u32 SHARED_BYTES = SPAN == 1 ? sizeof(Staged) : 0;
-  DEVICE static Staged& memory() {
-    __shared__ Staged staged;
-    return staged;
-  }
-  DEVICE void stage() const {
-    if constexpr (SPAN == 1) {
-      Part part = read(0, 0);
-      u32 count = TERMS;
-      float factor = 1;
-      if constexpr (FLOAT32) {
-        const float first = fabsf(__shfl_sync(~0u, part[0].item[0], 0));
-        bool is_signs = true;
-        UNROLLED (u32 i = 0; i < 32; ++i) is_signs &= fabsf(part[i / 4].item[i % 4]) == first;
-        if (__all_sync(~0u, is_signs)) {
-          count = 1, factor = first;
-          for (Sums& row : part.item) for (float& x : row.item) x = copysignf(1, x);
-        }
-      }
-      _Pragma("unroll 1") for (u32 term = 0; term < count; ++term)
-        UNROLLED (u32 i = 0; i < 4; ++i)
-          memory().terms[term][i][threadIdx.x % WARP] = take(part, i);
-      if (threadIdx.x % WARP == 0) memory().count = count, memory().factor = factor;
+  DEVICE void stage(u32 warp) const {
+    if (SPAN > 1 || warp >= 4) return;
+    const u32 lane = threadIdx.x % WARP;
+    const float size = fabsf(item(0));
+    Column column, signs;
+    bool is_signs = true;
+    UNROLLED (u32 row = 0; row < 8; ++row) {
+      column[row] = item((8 * lane_block(lane) + row) * WIDTH + 4 * lane_row(lane) + warp);
+      signs[row] = copysignf(1, column[row]), is_signs &= fabsf(column[row]) == size;
     }
+    UNROLLED (u32 term = 0; term < TERMS; ++term) memory().terms[term][warp][lane] = take(column);
+    if (!FLOAT32) return;
+    memory().terms[SIGNS][warp][lane] = take(signs);
+    const bool is_other = !__all_sync(~0u, is_signs);
+    if (lane == 0) memory().is_other[warp] = is_other;
+    if (lane + warp == 0) memory().factor = size;
   }
   template <class Quarters> DEVICE Quarters staged(const Quarters& values) const {
     if constexpr (SPAN > 1) return (*this)(values);
-    else return rotated(values, FLOAT32 ? memory().factor : 1, [&](u32, u32, auto multiply) {
-      _Pragma("unroll 1") for (int term = FLOAT32 ? memory().count - 1 : 0; term >= 0; --term) {
+    const bool is_signs = FLOAT32 && *(const u32*)memory().is_other == 0;
+    return rotated(values, is_signs ? memory().factor : 1, [&](u32, u32, auto multiply) {
+      auto by = [&](u32 term) {
         Block columns;
         UNROLLED (u32 i = 0; i < 4; ++i) columns[i] = memory().terms[term][i][threadIdx.x % WARP];
         multiply(columns);
-      }
+      };
+      if (__builtin_expect(FLOAT32 && !is_signs, false)) by(2), by(1);
+      by(is_signs ? SIGNS : 0);
     });
   }
 
  private:
+  static constexpr u32 SIGNS = TERMS;  // they are staged after the terms
+  struct Staged {
+    Words terms[TERMS + FLOAT32][4][WARP];
+    bool is_other[4];  // than signs, by column
+    float factor;
+  };
+  DEVICE static Staged& memory() {
+    __shared__ Staged staged;
+    return staged;
+  }
+
+  DEVICE float item(u32 at) const {
+    return FLOAT32 ? ((const float*)matrix)[at] : half_of(((const unsigned short*)matrix)[at], 0);
+  }
+
   // Of the part of the matrix that takes block `from` to block `to`: the eight rows of this lane's
   // quarter, in four columns. So a lane's sums are those of its own quarter again.
-  typedef Array<Sums, 8> Part;
+  typedef Array<float, 8> Column;
+  typedef Array<Column, 4> Part;
   DEVICE Part read(u32 from, u32 to) const {
     const u32 lane = threadIdx.x % WARP, row0 = from * BLOCK + 8 * lane_block(lane);
     Part part;
     UNROLLED (u32 row = 0; row < 8; ++row) {
       const u32 at = ((row0 + row) * WIDTH + to * BLOCK) / 4 + lane_row(lane);
       if constexpr (FLOAT32) {
-        part[row] = ((const Sums*)matrix)[at];
+        const Sums four = ((const Sums*)matrix)[at];
+        UNROLLED (u32 i = 0; i < 4; ++i) part[i][row] = four.item[i];
       } else {
         const uint2 four = ((const uint2*)matrix)[at];
-        UNROLLED (u32 i = 0; i < 4; ++i)
-          part[row].item[i] = half_of(i / 2 ? four.y : four.x, i % 2);
+        UNROLLED (u32 i = 0; i < 4; ++i) part[i][row] = half_of(i / 2 ? four.y : four.x, i % 2);
       }
     }
     return part;
   }
 
   // Takes the next term out of a column, as the matrix instruction's operand.
-  DEVICE static Words take(Part& part, u32 column) {
+  DEVICE static Words take(Column& column) {
     Words term;
     UNROLLED (u32 pair = 0; pair < 4; ++pair) {
-      float &x = part[2 * pair].item[column], &y = part[2 * pair + 1].item[column];
+      float &x = column[2 * pair], &y = column[2 * pair + 1];
       const u32 two = term.word[pair] = to_bf16(x, y);
       x -= half_of(two, 0), y -= half_of(two, 1);
     }

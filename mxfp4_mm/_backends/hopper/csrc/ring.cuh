@@ -10,8 +10,7 @@ constexpr u32 GROUP_WARPS = 4, GROUP_THREADS = GROUP_WARPS * WARP, GROUPS = FRAG
 struct Inputs {
   const Problem& p;
   const Map &a, &b, &scales;
-  const u32 split_k_tiles, k_tile0 = blockIdx.z * split_k_tiles;  // this block's part of k
-  const u32 end_k_tile = least(k_tile0 + split_k_tiles, ceil_div(p.k, K_TILE));
+  const u32 k_tile0, end_k_tile;  // this block's part of k
   const u32 lane = threadIdx.x % WARP, warp = warp_index();
 
   DEVICE void sync_own_group() const {
@@ -31,6 +30,9 @@ struct Inputs {
                tile.row0 + row);
   }
 };
+
+// Through a shuffle, or ptxas would work the value out again wherever it is used.
+DEVICE u32 kept(u32 value, u32 lane = 0) { return __shfl_sync(~0u, value, lane); }
 
 template <class Stage, u32 STAGES> struct Ring {
   struct Barriers { Barrier filled, drained; };
@@ -78,23 +80,6 @@ template <class Stage, u32 STAGES> struct Ring {
                                              const Tile& tile, float restore, Read read) {
     const u32 first = kept(in.k_tile0), end = kept(in.end_k_tile), rows = kept(tile.rows);
     u32 previous = 0, k_tile = first;
-#if EARLY
-    await_filled();
-    auto loaded = read(current(), k_tile);
-    _Pragma("unroll 1") do {
-      UNROLLED (u32 half = 0; half < 2; ++half) {
-        Block weights = loaded.decode(half);
-        pin(weights);
-        start_products<Scheduler::RAGGED ? 16 : ROWS, ROWS>(sums, weights, half, rows);
-        if (half == 1) {
-          previous = stage, advance();
-          if (++k_tile < end) await_filled(), loaded = read(current(), k_tile);
-        }
-        await_products<1>();
-        if (half == 0 && k_tile > first) release(previous);
-      }
-    } while (k_tile < end);
-#else
     _Pragma("unroll 1") do {
       await_filled();
       const auto decode_half = read(current(), k_tile);
@@ -107,7 +92,6 @@ template <class Stage, u32 STAGES> struct Ring {
       }
       previous = stage, advance();
     } while (++k_tile < end);
-#endif
     await_products<0>(), release(previous), pin(sums);
     UNROLLED (u32 i = 0; i < FRAGS_M * 4; ++i) sums[i / 4].item[i % 4] *= restore;
   }

@@ -8,8 +8,6 @@ constexpr u32 WARP = 32, FRAG_M = 8, LANE_COLUMNS = 2;
 DEVICE u32 lane_row(u32 lane) { return lane / 4; }
 DEVICE u32 lane_block(u32 lane) { return lane % 4; }
 DEVICE u32 warp_index() { return __shfl_sync(~0u, threadIdx.x / WARP, 0); }
-// Through a shuffle, or ptxas would work the value out again wherever it is used.
-template <class T> DEVICE T kept(T value, u32 lane = 0) { return __shfl_sync(~0u, value, lane); }
 DEVICE void keep_order() { asm volatile("" ::: "memory"); }
 
 // Every kernel may start while the one before it is still running. Until it has waited for that

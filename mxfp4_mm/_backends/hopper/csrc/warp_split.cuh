@@ -70,14 +70,14 @@ struct WarpSplit {
   DEVICE void run() {
     const u32 slices = p.k / SLICE;
     Slice next = read(least(warp, slices - 1));
-    if (warp == 0) prologue.stage();
-    find_outputs();
-    if (!Prologue::IS_IDENTITY) __syncthreads();
+    if (Prologue::IS_IDENTITY) find_outputs();
+    else prologue.stage(warp), __syncthreads();
     _Pragma("unroll 1") for (u32 slice = warp; slice < slices; next = read(slice)) {
       multiply(next, slice);
       slice += WARPS;
       if (ONE_SLICE || slice >= slices) break;
     }
+    if (!Prologue::IS_IDENTITY) find_outputs();  // the loop had no registers for them
     add_and_store();
   }
 
@@ -98,7 +98,7 @@ struct WarpSplit {
     UNROLLED (u32 i = 0; i < FRAGS_N; ++i) {
       const u64 frag = least(scheduler.frag(p, i), last_frag);
       const uint2* codes = (const uint2*)(p.b + frag * frag_pitch) + (cell * 2 + lane % 2);
-      got.codes[i] = {codes[0], codes[2]};
+      got.codes[i] = {__ldcs(codes), __ldcs(codes + 2)};  // read once, so the caches keep A
       if (Scheduler::ADJACENT && FRAGS_N % 2 == 0 && i % 2) {
         got.scales[i] = got.scales[i - 1];  // a pair of fragments shares its words
       } else {

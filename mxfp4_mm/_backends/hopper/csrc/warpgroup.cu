@@ -69,20 +69,21 @@ struct Warpgroup {
       next += STRIDE * 16;
     };
     load(0, first), load(1, first + STRIDE);
-    if (rounder == 0) prologue.stage();
-    set_up_barriers();
-    for (u32 k_tile = first;;)
-      UNROLLED (u32 slot = 0; slot < 2; ++slot, k_tile += STRIDE) {
-        if (k_tile >= k_tiles) return;
-        const u32 stage = k_tile % STAGES;
-        if (k_tile >= STAGES) memory.drained[stage].wait(k_tile / STAGES - 1);
-        const Block items = operand_of(prologue.staged(values[slot]));
-        UNROLLED (int i = 0; i < 4; ++i)
-          memory.operand[stage][i / 2][row][(quarter * 2 + i % 2) ^ row % 8] = items[i];
-        publish_shared(), __syncwarp();
-        if (lane == 0) memory.filled[stage].arrive();
-        load(slot, k_tile + 2 * STRIDE);
-      }
+    prologue.stage(rounder), set_up_barriers();
+    auto round = [&](u32 slot, u32 k_tile) {
+      if (k_tile >= k_tiles) return false;
+      const u32 stage = k_tile % STAGES;
+      if (k_tile >= STAGES) memory.drained[stage].wait(k_tile / STAGES - 1);
+      const Block items = operand_of(prologue.staged(values[slot]));
+      UNROLLED (int i = 0; i < 4; ++i)
+        memory.operand[stage][i / 2][row][(quarter * 2 + i % 2) ^ row % 8] = items[i];
+      publish_shared(), __syncwarp();
+      if (lane == 0) memory.filled[stage].arrive();
+      load(slot, k_tile + 2 * STRIDE);
+      return true;
+    };
+    // Not a loop over the slots: with a rotation that stays rolled, and they go to local memory.
+    for (u32 k_tile = first; round(0, k_tile) && round(1, k_tile + STRIDE);) k_tile += 2 * STRIDE;
   }
 
   DEVICE void multiply_k_tile(Sums (&sums)[FRAGS_M], Weights& weights, u32 k_tile) {
