@@ -12,7 +12,7 @@ from .counters import Counters
 from .launcher import Launcher
 from .loader import Loader
 from .plan import Address, Backend, Kernel, Plan, Schedule
-from .repeats import ALIGNMENT, Repeats, Start, Tensors, may_overlap
+from .repeats import ALIGNMENT, MOST_KEPT, Repeats, Start, Tensors, may_overlap
 from .runtime import Runtime
 from .store import Store
 
@@ -27,7 +27,7 @@ class Gpu:
         self.store = Store(f"{runtime.name} {runtime.units}")
         self.loader, self._counters = Loader(runtime), Counters(runtime)
         self._chosen = functools.lru_cache(_MOST_CHOICES)(self._choose)
-        self._launcher = functools.lru_cache(_MOST_CHOICES)(self._new_launcher)
+        self._launcher = functools.lru_cache(MOST_KEPT)(self._new_launcher)
         self._foreseen: set[Call] = set()
 
     def candidates(self, call: Call) -> list[Plan]:

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from ctypes import c_char_p, c_void_p
+from ctypes import c_char_p
 
 from .counters import Counters
 from .loader import Loader
@@ -13,6 +13,7 @@ from .runtime import Runtime
 
 _FORMATS = {int: "I", float: "f", Address: "P", type(None): "P"}
 _UNSET = -1
+_write_pointer = struct.Struct("P").pack_into
 
 Writer = Callable[[int], object]  # puts an address where a launch will read it
 
@@ -41,7 +42,7 @@ class Launcher:
                 self._place(argument, functools.partial(parameters.__setitem__, index))
             start, stream = runtime.starter(loader.function(launch.kernel), launch, parameters)
             self._starts.append(start)
-            self._on_change(Address("stream"), _writer_of(stream))
+            self._on_change(Address("stream"), functools.partial(setattr, stream, "value"))
 
     def start(self, addresses: list[int]) -> None:
         """The GPU must be the current one. Uses up the list."""
@@ -79,13 +80,9 @@ class Launcher:
         self._memory.append(memory := ctypes.create_string_buffer(packed, len(packed) + 8))
         for index, field in enumerate(fields):
             if isinstance(field, Address):
-                cell = c_void_p.from_buffer(memory, struct.calcsize(layout[:index] + "0P"))
-                self._on_change(field, _writer_of(cell))
+                place = struct.calcsize(layout[:index] + "0P")
+                self._on_change(field, functools.partial(_write_pointer, memory, place))
         point_to(ctypes.addressof(memory))
 
     def _on_change(self, address: Address, write: Writer) -> None:
         self._writers[self._slots.index(address.tensor)].append((write, address.offset))
-
-
-def _writer_of(cell: c_void_p) -> Writer:
-    return functools.partial(setattr, cell, "value")

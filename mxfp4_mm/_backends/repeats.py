@@ -16,7 +16,8 @@ from torch._C._dynamo.guards import TensorGuards
 from .runtime import Runtime
 
 ALIGNMENT = 16  # bytes, of what the kernels load and store
-_MOST_KEPT = 1 << 12  # a server sees a new key with each new m
+# A server has a new key with each new m, and what is kept lengthens Python's garbage collections.
+MOST_KEPT = 1024
 _MOST_ALIKE = 16  # calls with one key
 
 Tensors = Sequence[Any]  # each a Tensor or None, and the last is where the result goes
@@ -84,7 +85,7 @@ class Repeats:
                 torch.autograd.graph.increment_version(c)  # torch cannot see a kernel's write
             return c
 
-        if len(table := self._table.repeats) >= _MOST_KEPT:
+        if len(table := self._table.repeats) >= MOST_KEPT:
             table.clear()
         key = options, _numel(tensors[0]), _numel(tensors[1])
         table[key] = [repeat, *table.get(key, [])[: _MOST_ALIKE - 1]]
