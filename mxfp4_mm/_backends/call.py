@@ -10,6 +10,7 @@ from mxfp4_mm._formats import Activations
 LONGEST = 1 << 23  # n, k and A's pitch, so that offsets within a workgroup's share fit 31 bits
 MOST_ROWS = 1 << 31
 MOST_EXPERTS = 4096  # a workgroup counts their rows in its shared memory
+FUSED_ROTATIONS = 32, 64, 128  # the widths that kernels take
 _FEWEST_ROWS, _ROW_UNIT = 8, 16  # the height of the smallest tile, and the unit of every other's
 
 

@@ -50,6 +50,33 @@ Scalar = int | float | Address | None  # u32, float, a pointer, or a null pointe
 Argument = Scalar | tuple[Scalar, ...] | TensorMap  # a tuple is a struct
 
 
+class Operands(NamedTuple):
+    """Where a product's tensors are."""
+
+    call: Call
+    a: Address
+    c: Address
+    prefix: str = ""  # of the others' names; a layer's second product has one
+
+    @property
+    def weights(self) -> tuple[Address, Address]:
+        return Address(f"{self.prefix}b"), Address(f"{self.prefix}scales")
+
+    @property
+    def bias(self) -> Address | None:
+        return Address(f"{self.prefix}bias") if self.call.bias else None
+
+    @property
+    def rotation(self) -> Address | None:
+        return Address(f"{self.prefix}rotation") if self.call.rotation else None
+
+    @property
+    def problem(self) -> tuple[Scalar, ...]:
+        """The struct of that name in mxfp4.cuh."""
+        call = self.call
+        return self.a, *self.weights, self.c, call.a_pitch, call.m, call.n, call.k
+
+
 class Launch(NamedTuple):
     kernel: Kernel
     grid: tuple[int, int, int]  # on Hopper, the workgroups along z make a cluster

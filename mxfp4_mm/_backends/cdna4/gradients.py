@@ -3,7 +3,7 @@
 from mxfp4_mm._formats import BLOCK
 
 from ..call import Call
-from ..plan import Address, Launch, Plan, Schedule, cdiv, kernel
+from ..plan import Address, Launch, Operands, Plan, Schedule, cdiv, kernel
 from ..sources import constants
 from .launches import WAVE
 
@@ -32,8 +32,8 @@ def candidates(call: Call, units: int) -> list[Plan]:
     return [*filter(suits, PLANS)]
 
 
-def schedule(call: Call, plan: Plan, a: Address, c: Address) -> Schedule:
-    pairs, k_waves = map(int, plan.options)
+def schedule(x: Operands, plan: Plan) -> Schedule:
+    call, (pairs, k_waves) = x.call, map(int, plan.options)
     # Each expert, and the rows that belong to none, may end with a tile that is not full.
     down = min(cdiv(call.m, plan.rows) + call.experts, call.m)
     offsets = Address("offsets") if call.experts else None
@@ -43,7 +43,7 @@ def schedule(call: Call, plan: Plan, a: Address, c: Address) -> Schedule:
             TILE_COLUMNS=plan.columns, PAIRS=pairs, K_WAVES=k_waves, EXPERTS=call.experts,
         ),
         (cdiv(call.n, plan.columns), min(down, _GRID_ROWS), cdiv(down, _GRID_ROWS)),
-        (offsets, a, Address("b"), Address("scales"), call.a_pitch, call.m, call.n, call.k, c),
+        (offsets, x.a, *x.weights, call.a_pitch, call.m, call.n, call.k, x.c),
         k_waves * plan.columns // (pairs * BLOCK) * WAVE,
     )  # fmt: skip
     return Schedule([launch])

@@ -3,7 +3,7 @@
 import torch
 
 from ..call import Call
-from ..plan import Address, Kernel, kernel
+from ..plan import Kernel, kernel
 from ..sources import constants
 
 K_TILE, FRAG_N, BF16_BYTES = constants("csrc/mxfp4.cuh", "K_TILE", "FRAG_N", "BF16_BYTES")
@@ -12,7 +12,6 @@ DIES, QUANTISERS, MOST_PAIRS = constants(
     "cdna4/csrc/split_k.cuh", "DIES", "QUANTISERS", "MOST_PAIRS"
 )
 PAIR_N = 2 * FRAG_N
-FUSED_WIDTHS = 32, 64, 128  # of rotations
 _MOST_ROTATED = 128 * 16 * 4  # the width, times a stage's rows and k-tiles
 TYPES = {
     torch.int32: "int",
@@ -30,10 +29,6 @@ def kernel_of(call: Call, file: str, function: str, **macros: int | str) -> Kern
     return kernel(
         f"cdna4/csrc/{file}.hip", function, ROUNDS_A=rounds_a, Prologue=prologue, **macros
     )
-
-
-def matrix_of(call: Call, prefix: str = "") -> Address | None:
-    return Address(f"{prefix}rotation") if call.rotation else None
 
 
 def rotation_widths(call: Call) -> set[int]:

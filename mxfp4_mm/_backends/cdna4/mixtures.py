@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ..call import Call, Mixture
-from ..plan import Address, Argument, Launch, Plan, Schedule, Scratch, cdiv, kernel
+from ..plan import Address, Argument, Launch, Operands, Plan, Schedule, Scratch, cdiv, kernel
 from ..sources import constants
 from .launches import (
     BF16_BYTES,
@@ -17,28 +17,12 @@ from .launches import (
     TYPES,
     WAVE,
     kernel_of,
-    matrix_of,
 )
 
 _GRID_ROWS, MOST_SCANNED = constants("cdna4/csrc/schedulers.cuh", "GRID_ROWS", "MOST_SCANNED")
 (_COMBINE_THREADS,) = constants("cdna4/csrc/combine.hip", "COMBINE_THREADS")
 (_ROUTE_THREADS,) = constants("cdna4/csrc/route.hip", "ROUTE_THREADS")
 _BUFFER_BYTES = (1 << 31) - 1  # rows that are gathered or scattered lie within one buffer
-
-
-class _Product(NamedTuple):
-    call: Call
-    a: Address
-    c: Address
-    prefix: str = ""  # of the names of its tensors
-
-    @property
-    def weights(self) -> tuple[Address, Address]:
-        return Address(f"{self.prefix}b"), Address(f"{self.prefix}scales")
-
-    @property
-    def bias(self) -> Address | None:
-        return Address(f"{self.prefix}bias") if self.call.bias else None
 
 
 class _Epilogue(NamedTuple):
@@ -53,17 +37,18 @@ def most_tokens(call: Call, mixture: Mixture) -> int:
     return min(_BUFFER_BYTES // max(widest, call.a_pitch) - 1, _GRID_ROWS)
 
 
-def schedule(call: Call, plan: Plan, a: Address, c: Address) -> Schedule:
+def schedule(x: Operands, plan: Plan) -> Schedule:
+    call, a, c, _ = x
     if not (mixture := call.mixture):
         routing = "ByOffsets", Address("offsets"), None
-        return Schedule([_grouped(_Product(call, a, c), plan, routing, _Epilogue())])
+        return Schedule([_grouped(x, plan, routing, _Epilogue())])
     launches, scratch_bytes = [], 0
     tokens, step = call.m // mixture.choices, most_tokens(call, mixture)
     for first in range(0, tokens, step):
         own = call._replace(m=min(step, tokens - first) * mixture.choices)
         rows = first * mixture.choices
         launches += _layer(
-            _Product(own, a._replace(offset=a.offset + first * call.a_pitch), c),
+            Operands(own, a._replace(offset=a.offset + first * call.a_pitch), c),
             c._replace(offset=c.offset + first * mixture.down.n * BF16_BYTES),
             Address("index", rows * mixture.index_dtype.itemsize),
             Address("weights", rows * mixture.weight_dtype.itemsize),
@@ -75,13 +60,13 @@ def schedule(call: Call, plan: Plan, a: Address, c: Address) -> Schedule:
 
 
 def _layer(
-    up: _Product, c: Address, index: Address, weights: Address, plan: Plan, scratch: Scratch
+    up: Operands, c: Address, index: Address, weights: Address, plan: Plan, scratch: Scratch
 ) -> list[Launch]:
     call, mixture = up.call, up.call.mixture
     assert mixture and plan.then
     gate, tokens = mixture.gate, call.m // mixture.choices
     up = up._replace(c=scratch.take(call.m * mixture.down.k * BF16_BYTES))
-    down = _Product(mixture.down._replace(m=call.m), up.c, c, "down_")
+    down = Operands(mixture.down._replace(m=call.m), up.c, c, "down_")
     parameters = float(gate.alpha), float(gate.limit), float(gate.offset)
     activate = _Epilogue("Activate", "Gate", (parameters,))
     gating: dict[str, int | str] = {"GATE": gate.function.upper(), "INTERLEAVED": gate.interleaved}
@@ -123,7 +108,7 @@ def _layer(
 
 
 def _grouped(
-    x: _Product,
+    x: Operands,
     plan: Plan,
     routing: tuple[str, Address, Address | None],
     epilogue: _Epilogue,
@@ -143,14 +128,14 @@ def _grouped(
         (cdiv(call.n, plan.columns * unit) * unit, min(down, _GRID_ROWS), cdiv(down, _GRID_ROWS)),
         (
             where, x.a, *x.weights, call.a_pitch, call.m, call.n, call.k, order, x.c, x.bias,
-            matrix_of(call, x.prefix), *epilogue.arguments,
+            x.rotation, *epilogue.arguments,
         ),
         (QUANTISERS + MOST_PAIRS) * WAVE,
     )  # fmt: skip
 
 
 def _one_row(
-    x: _Product,
+    x: Operands,
     plan: Plan,
     index: Address,
     epilogue: _Epilogue,
@@ -170,7 +155,7 @@ def _one_row(
         ),
         (DIES, rows, 2 * cdiv(columns, DIES * PAIR_N)),
         (
-            index, x.a, *x.weights, matrix_of(call, x.prefix), call.a_pitch, call.n, call.k,
+            index, x.a, *x.weights, x.rotation, call.a_pitch, call.n, call.k,
             x.bias, x.c, *epilogue.arguments,
         ),
         parts * splits * WAVE,

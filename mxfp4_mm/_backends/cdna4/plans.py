@@ -6,14 +6,13 @@ from collections.abc import Iterator
 
 from mxfp4_mm._formats import BLOCK
 
-from ..call import Call
+from ..call import FUSED_ROTATIONS, Call
 from ..plan import Plan, cdiv
 from ..sources import constants
 from . import gradients, mixture_plans
 from .launches import (
     BF16_BYTES,
     DIES,
-    FUSED_WIDTHS,
     K_TILE,
     PAIR_N,
     fits_registers,
@@ -55,7 +54,7 @@ def variants(call: Call) -> Iterator[Plan]:
     if call.transposed:
         yield from gradients.PLANS
         return
-    if not rotation_widths(call) <= {*FUSED_WIDTHS}:
+    if not rotation_widths(call) <= {*FUSED_ROTATIONS}:
         return
     if call.experts:
         yield from mixture_plans.variants(call)

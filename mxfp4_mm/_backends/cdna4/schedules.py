@@ -5,20 +5,19 @@ from collections.abc import Callable
 import torch
 
 from ..call import Call
-from ..plan import Address, Launch, Plan, Schedule, cdiv
+from ..plan import Address, Launch, Operands, Plan, Schedule, cdiv
 from ..sources import constants
 from . import gradients, mixtures
-from .launches import DIES, K_TILE, PAIR_N, QUANTISERS, WAVE, kernel_of, matrix_of
+from .launches import DIES, K_TILE, PAIR_N, QUANTISERS, WAVE, kernel_of
 
 _COUNTER_WORDS, _SLOT_WORDS = constants("cdna4/csrc/split_k.cuh", "COUNTER_WORDS", "SLOT_WORDS")
 _A_TILE_ROWS, _A_TILE_K, _A_TILE_BYTES, _A_TILES_AT_ONCE = constants(
     "cdna4/csrc/large.hip", "A_TILE_ROWS", "A_TILE_K", "A_TILE_BYTES", "A_TILES_AT_ONCE"
 )
-_WEIGHTS = Address("b"), Address("scales")
 
 
 def schedule(call: Call, plan: Plan, units: int, a: Address, c: Address) -> Schedule:
-    return _SCHEDULES[plan.kernel](call, plan, a, c)
+    return _SCHEDULES[plan.kernel](Operands(call, a, c), plan)
 
 
 def split_k_tiles(call: Call, plan: Plan) -> tuple[int, int]:
@@ -33,8 +32,8 @@ def _epilogue(call: Call) -> tuple[str, str, tuple[Address, ...]]:
     return ("AddBias", ", const Four*", (Address("bias"),)) if call.bias else ("Unchanged", "", ())
 
 
-def _split_k(call: Call, plan: Plan, a: Address, c: Address) -> Schedule:
-    reduction = plan.options[-1]
+def _split_k(x: Operands, plan: Plan) -> Schedule:
+    call, reduction = x.call, plan.options[-1]
     epilogue, more_types, more = _epilogue(call)
     template = ", ".join(map(str, (plan.rows, *plan.options, epilogue)))
     function = f"split_k<SplitK<{template}>{more_types}>"
@@ -51,7 +50,7 @@ def _split_k(call: Call, plan: Plan, a: Address, c: Address) -> Schedule:
     launch = Launch(
         kernel_of(call, "split_k", function),
         (*split_k_tiles(call, plan), splits),
-        (a, *_WEIGHTS, first, *sizes, Address("scratch"), c, *last, *more),
+        (x.a, *x.weights, first, *sizes, Address("scratch"), x.c, *last, *more),
         threads=(QUANTISERS + pairs) * WAVE,
     )
     if reduction == "Polled":
@@ -60,13 +59,13 @@ def _split_k(call: Call, plan: Plan, a: Address, c: Address) -> Schedule:
     return Schedule([launch], partial_sums, slots * _COUNTER_WORDS)
 
 
-def _large(call: Call, plan: Plan, a: Address, c: Address) -> Schedule:
-    quantised = Address("scratch")
+def _large(x: Operands, plan: Plan) -> Schedule:
+    call, quantised = x.call, Address("scratch")
     across, down = cdiv(call.k, _A_TILE_K), cdiv(call.m, _A_TILE_ROWS)
     prologue = Launch(
         kernel_of(call, "large", "quantise_a"),
         (cdiv(across, _A_TILES_AT_ONCE), down, 1),
-        (a, quantised, matrix_of(call), call.a_pitch, call.m, call.k),
+        (x.a, quantised, x.rotation, call.a_pitch, call.m, call.k),
         threads=QUANTISERS * WAVE,
     )
     epilogue, more_types, more = _epilogue(call)
@@ -75,13 +74,13 @@ def _large(call: Call, plan: Plan, a: Address, c: Address) -> Schedule:
     product = Launch(
         kernel_of(call._replace(rotation=None), "large", function),
         (cdiv(tiles, DIES) * DIES, 1, 1),
-        (quantised, *_WEIGHTS, c, call.m, call.n, call.k, *more),
+        (quantised, *x.weights, x.c, call.m, call.n, call.k, *more),
         threads=plan.rows // _A_TILE_ROWS * WAVE,
     )
     return Schedule([prologue, product], across * down * _A_TILE_BYTES)
 
 
-_SCHEDULES: dict[str, Callable[[Call, Plan, Address, Address], Schedule]] = {
+_SCHEDULES: dict[str, Callable[[Operands, Plan], Schedule]] = {
     "split_k": _split_k,
     "large": _large,
     "transposed": gradients.schedule,

@@ -3,7 +3,7 @@
 import torch
 
 from ..call import Call
-from ..plan import Address, Kernel, Launch, Plan, Scalar, cdiv, kernel
+from ..plan import Kernel, Launch, Operands, Plan, Scalar, cdiv, kernel
 from ..sources import constants
 
 K_TILE, FRAG_N, BF16_BYTES, SCALE_TILE_BYTES = constants(
@@ -11,21 +11,6 @@ K_TILE, FRAG_N, BF16_BYTES, SCALE_TILE_BYTES = constants(
 )
 (WARP,) = constants("hopper/csrc/sm90.cuh", "WARP")
 (SLICE,) = constants("hopper/csrc/warp_split.cuh", "SLICE")
-
-
-class Operands:
-    """Where a product's tensors are. Those of a layer's second product have a prefix."""
-
-    def __init__(self, call: Call, a: Address, c: Address, prefix: str = "") -> None:
-        self.call, self.a, self.c = call, a, c
-        self.b, self.scales = Address(f"{prefix}b"), Address(f"{prefix}scales")
-        self.prologue = (Address(f"{prefix}rotation"),) if call.rotation else ()
-        self.epilogue = (Address(f"{prefix}bias"),) if call.bias else ()
-
-    @property
-    def problem(self) -> tuple[Scalar, ...]:
-        call = self.call
-        return self.a, self.b, self.scales, self.c, call.a_pitch, call.m, call.n, call.k
 
 
 def prologue_macros(call: Call) -> dict[str, int | str]:
@@ -54,7 +39,7 @@ def warp_split(
     return Launch(
         kernel(file, "warp_split", **tile_macros(x.call, plan), **macros),
         (cdiv(x.call.n, plan.columns), down, 1),
-        (x.problem, x.prologue, x.epilogue, scheduler),
+        (x.problem, x.rotation, x.bias, scheduler),
     )
 
 

@@ -3,9 +3,9 @@
 import torch
 
 from ..call import Call, Mixture
-from ..plan import Address, Launch, Plan, Scratch, cdiv
+from ..plan import Address, Launch, Operands, Plan, Scratch, cdiv
 from . import pipelined
-from .launches import BF16_BYTES, Operands, kernel_in, prologue_macros, threads_of, warp_split
+from .launches import BF16_BYTES, kernel_in, prologue_macros, threads_of, warp_split
 
 _TYPES = {
     torch.int32: "int",
@@ -77,7 +77,7 @@ def _sorted(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Launc
         (cdiv(layer.tokens, block_tokens), 1, 1),
         (
             hidden,
-            up.prologue,
+            up.rotation,
             _INDEX,
             block_tokens,
             tiles.argument,
@@ -90,7 +90,7 @@ def _sorted(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Launc
     gate = Launch(
         kernel_in("gate", **prologue_macros(layer.down), **layer.gate_macros),
         (cdiv(layer.pairs * pipelined.jobs_of(layer.down), threads_of("gate")), 1, 1),
-        (ungated, layer.gate, down.prologue, used_rows, operand),
+        (ungated, layer.gate, down.rotation, used_rows, operand),
     )
     first = pipelined.product(up, plan, units, operand, row_tiles=tiles)
     second = pipelined.product(

@@ -5,7 +5,7 @@ import torch
 from mxfp4_mm._formats import shuffled_scales_shape
 
 from ..call import Call
-from ..plan import Address, Launch, Plan, Scalar, Scratch, TensorMap, cdiv, kernel
+from ..plan import Address, Launch, Operands, Plan, Scalar, Scratch, TensorMap, cdiv, kernel
 from ..sources import constants
 from .launches import (
     BF16_BYTES,
@@ -13,7 +13,6 @@ from .launches import (
     K_TILE,
     SCALE_TILE_BYTES,
     WARP,
-    Operands,
     epilogue_macros,
     kernel_in,
     prologue_macros,
@@ -47,7 +46,7 @@ def operand_pitch(call: Call, plan: Plan) -> int:
 
 def prepare(x: Operands, operand: Address) -> Launch:
     blocks = cdiv(x.call.m * jobs_of(x.call), threads_of("prepare"))
-    arguments = x.problem, x.prologue, operand
+    arguments = x.problem, x.rotation, operand
     return Launch(kernel_in("prepare", **prologue_macros(x.call)), (blocks, 1, 1), arguments)
 
 
@@ -64,7 +63,7 @@ def prepare_fp8(x: Operands, operand: Address, factors: tuple[Address, ...], uni
     return Launch(
         kernel_in("prepare_fp8", **prologue_macros(call)),
         (cdiv(call.n, 2 * FRAG_N) + call.m, 1, 1),
-        (x.problem, x.prologue, operand, factors),
+        (x.problem, x.rotation, operand, factors),
         threads=cdiv(jobs, cdiv(jobs, most) * WARP) * WARP,
     )
 
@@ -102,23 +101,23 @@ def product(
             **epilogue_macros(call),
         ),
         (tiles if splits > 1 else min(tiles, units * int(resident)), 1, splits),
-        (*maps, x.problem, scheduler, x.epilogue, loop_arguments, k_tiles),
+        (*maps, x.problem, scheduler, x.bias, loop_arguments, k_tiles),
     )  # fmt: skip
 
 
 def _weight_maps(x: Operands, plan: Plan) -> tuple[TensorMap, TensorMap]:
     """The codes as lines of fragments, and the scale tiles as rows for pairs of fragments."""
-    call = x.call
+    call, (b, scales) = x.call, x.weights
     n, k = (call.k, call.n) if call.transposed else (call.n, call.k)
     box_n, box_k = (K_TILE, plan.columns) if call.transposed else (plan.columns, K_TILE)
     experts, words = call.experts or 1, _LINE_BYTES // _WORD
     frag_bytes, box_lines = k * FRAG_N // 2, box_k * FRAG_N // 2 // _LINE_BYTES
     sizes = words, frag_bytes // _LINE_BYTES, experts * n // FRAG_N
-    codes = TensorMap(x.b, sizes, (_LINE_BYTES, frag_bytes), (words, box_lines, box_n // FRAG_N))
+    codes = TensorMap(b, sizes, (_LINE_BYTES, frag_bytes), (words, box_lines, box_n // FRAG_N))
     scale_rows, scale_columns = shuffled_scales_shape(n, k)
     pair = 2 * FRAG_N
     pitch, pairs = pair * scale_columns, experts * scale_rows // pair
-    return codes, _rows(x.scales, pitch, pairs, pitch, box_n // pair, SCALE_TILE_BYTES)
+    return codes, _rows(scales, pitch, pairs, pitch, box_n // pair, SCALE_TILE_BYTES)
 
 
 def _rows(

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from ..call import Call
+from ..call import FUSED_ROTATIONS, Call
 from ..plan import Plan, cdiv
 from ..sources import constants
 from .costs import cost_of, tiles_of
@@ -18,7 +18,6 @@ _MOST_CLOSE = 7
 _CLOSE = 1.2  # times the lowest cost; a plan beyond that has hardly ever been the fastest
 _FEW_ROWS = 32  # for which FP8 gains nothing
 _MOST_ROUNDS = 2  # splitting k pays only while it gives idle multiprocessors work
-_FUSED_ROTATIONS = 32, 64, 128
 _MOST_ROTATING_WARPS = 24  # of a multiprocessor
 
 
@@ -64,7 +63,7 @@ def variants(call: Call) -> Iterator[Plan]:
 
 def _variants(call: Call, in_layer: bool = False) -> list[Plan]:
     width = call.rotation.width if call.rotation else 0
-    if width and width not in _FUSED_ROTATIONS:
+    if width and width not in FUSED_ROTATIONS:
         return []
     if call.transposed:
         return _GROUPED_TRANSPOSED if call.experts else _TRANSPOSED
@@ -78,7 +77,7 @@ def _has_registers(plan: Plan, rotation_width: int) -> bool:
     """These kernels rotate A inside their main loops."""
     if not rotation_width:
         return True
-    is_narrowest = rotation_width == _FUSED_ROTATIONS[0]
+    is_narrowest = rotation_width == FUSED_ROTATIONS[0]
     if plan.kernel == "warp_split":
         return is_narrowest and math.prod(map(int, plan.options)) <= _MOST_ROTATING_WARPS
     return plan.rows * plan.columns <= (64 * 128 if is_narrowest else 32 * 128)

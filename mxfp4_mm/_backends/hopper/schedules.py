@@ -5,12 +5,11 @@ from collections.abc import Callable
 import torch
 
 from ..call import Call
-from ..plan import Address, Launch, Plan, Schedule, Scratch, cdiv
+from ..plan import Address, Launch, Operands, Plan, Schedule, Scratch, cdiv
 from . import mixtures, pipelined
 from .launches import (
     FRAG_N,
     K_TILE,
-    Operands,
     kernel_in,
     tile_macros,
     warp_split,
@@ -35,7 +34,7 @@ def _warpgroup(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[La
     launch = Launch(
         kernel_in("warpgroup", **tile_macros(call, plan)),
         (cdiv(call.n, plan.columns), cdiv(call.m, plan.rows), splits),
-        (x.problem, x.prologue, x.epilogue, k_tiles),
+        (x.problem, x.rotation, x.bias, k_tiles),
         shared_bytes=inboxes * plan.rows * FRAG_N * torch.float32.itemsize,
     )
     return [launch]
