@@ -36,6 +36,8 @@ for plan in TRITON_KERNELS:
 for m, width in (3, 32), (40, 64), (600, 128):
     matrix = torch.eye(width, device="cuda")
     mxfp4_mm.gemm(*trial_inputs(Call(m, 80, 384), "cuda"), rotation=matrix)
+for plan in Plan("warp_split", 16, 32, (8, 2)), Plan("warpgroup", 16, 64, splits=2):
+    forced(plan, *trial_inputs(Call(19, 80, 1856), "cuda"), None, torch.eye(32, device="cuda"))
 
 weights, _ = stacked(4, 80, 320)
 offsets = torch.tensor([1, -5, 140, 9999], dtype=torch.int32, device="cuda")

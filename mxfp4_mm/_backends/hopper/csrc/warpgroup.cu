@@ -71,7 +71,6 @@ struct Warpgroup {
     load(0, first), load(1, first + STRIDE);
     prologue.stage(rounder), set_up_barriers();
     auto round = [&](u32 slot, u32 k_tile) {
-      if (k_tile >= k_tiles) return false;
       const u32 stage = k_tile % STAGES;
       if (k_tile >= STAGES) memory.drained[stage].wait(k_tile / STAGES - 1);
       const Block items = operand_of(prologue.staged(values[slot]));
@@ -80,20 +79,23 @@ struct Warpgroup {
       publish_shared(), __syncwarp();
       if (lane == 0) memory.filled[stage].arrive();
       load(slot, k_tile + 2 * STRIDE);
-      return true;
     };
     // Not a loop over the slots: with a rotation that stays rolled, and they go to local memory.
-    for (u32 k_tile = first; round(0, k_tile) && round(1, k_tile + STRIDE);) k_tile += 2 * STRIDE;
+    for (u32 k_tile = first; k_tile < k_tiles; k_tile += 2 * STRIDE) {
+      round(0, k_tile);
+      if (k_tile + STRIDE >= k_tiles) return;
+      round(1, k_tile + STRIDE);
+    }
   }
 
   DEVICE void multiply_k_tile(Sums (&sums)[FRAGS_M], Weights& weights, u32 k_tile) {
     const u32 stage = k_tile % STAGES;
-    const u32 a = address_of(memory.operand[stage]);
+    const Descriptor a = describe(address_of(&memory), 0) + stage * ROWS * 16;
     pin(weights[0]), pin(weights[1]);
     memory.filled[stage].wait(k_tile / STAGES);
     begin_products();
     UNROLLED (u32 i = 0; i < 8; ++i)
-      wgmma(sums, weights[i / 4][i % 4], describe(a, i / 4 * ROWS * 8 + i % 4 * 2));
+      wgmma(sums, weights[i / 4][i % 4], a + (i / 4 * ROWS * 8 + i % 4 * 2));
     commit_products(), await_products<0>(), pin(sums);
     if (lane == 0) memory.drained[stage].arrive();
   }
