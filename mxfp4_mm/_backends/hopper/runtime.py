@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
@@ -18,6 +17,7 @@ from ..runtime import Runtime, Starter
 # From cuda.h.
 _RELAXED_CAPTURE = 2
 _MOST_THREADS, _MOST_DYNAMIC_SHARED = 0, 8  # attributes of a function
+_STATIC_SHARED, _SHARED_OPT_IN = 1, 97  # of a function, and of a device
 _CLUSTER, _DEPENDENT_LAUNCH = 4, 6  # attributes of a launch
 _UINT32, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 2, 3, 2  # of a tensor map
 _MAP_BYTES, _SWIZZLED_WORDS = 128, 32
@@ -47,9 +47,9 @@ class Cuda(Runtime):
         super().__init__(device)
         self._compiler, self._driver = nvrtc(), ctypes.CDLL("libcuda.so.1")
         self._encoders = functools.lru_cache(_MOST_MAPS)(self._encoder)
-        self._context, self._lock = c_void_p(), threading.Lock()
-        self._allowed: dict[int | None, int] = {}  # bytes of dynamic shared memory, by function
+        self._context, self._most_shared = c_void_p(), c_int()
         self._call("cuDevicePrimaryCtxRetain", byref(self._context), self.index)
+        self._call("cuDeviceGetAttribute", byref(self._most_shared), _SHARED_OPT_IN, self.index)
 
     @contextmanager
     def selected(self) -> Iterator[None]:
@@ -68,11 +68,12 @@ class Cuda(Runtime):
         with self.selected():
             self._call("cuModuleLoadData", byref(module := c_void_p()), code)
             self._call("cuModuleGetFunction", byref(function := c_void_p()), module, symbol)
+            room = self._most_shared.value - self._attribute(function, _STATIC_SHARED)
+            self._call("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED, room)
         return function
 
     def starter(self, function: c_void_p, launch: Launch, parameters: Any) -> Starter:
         """Every kernel may start before the one ahead of it ends, and waits for that itself."""
-        self._allow_shared(function, launch.shared_bytes)
         cluster = _Attribute(_CLUSTER, (1, 1, launch.grid[2]))
         attributes = (_Attribute * 2)(_Attribute(_DEPENDENT_LAUNCH, (1,)), cluster)
         block = launch.threads or self._attribute(function, _MOST_THREADS), 1, 1
@@ -82,13 +83,6 @@ class Cuda(Runtime):
             self._driver.cuLaunchKernelEx, byref(sizes), function, parameters, None
         )
         return Starter(start, c_void_p.from_buffer(sizes, _Configuration.stream.offset))
-
-    def _allow_shared(self, function: c_void_p, size: int) -> None:
-        """No more than its launches need, as the rest of that memory is its L1 cache."""
-        with self._lock:
-            if size > self._allowed.get(function.value, -1):
-                self._call("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED, size)
-                self._allowed[function.value] = size
 
     def tensor_maps(
         self, sizes: tuple[int, ...], pitches: tuple[int, ...], box: tuple[int, ...]
