@@ -3,6 +3,7 @@
 `experts` sets a whole layer beside two launches that only read the chosen experts' weights.
 `rotation` sets a product with a rotation beside the same one without.
 `rows` gives one product's time for each m, and `plans` the best of the candidates beside it.
+`gradient` sets the input's gradient beside the W4A16 product that it undoes.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from mxfp4_mm._backends import tuner
 from mxfp4_mm._backends.call import Call
 from mxfp4_mm._formats import ACTIVATIONS, BLOCK
 from mxfp4_mm._ops import Gate, Projection, experts
+from mxfp4_mm._ops.gradients import input_gradient
 from mxfp4_mm.gfx950 import emulate
 from task import BENCHMARKS
 
@@ -101,6 +103,15 @@ def rows(options: argparse.Namespace) -> None:
         print(f"{f'{m} x {n} x {k}':<20}", *(f"{time:8.2f}" for time in times), flush=True)
 
 
+def gradients(options: argparse.Namespace) -> None:
+    print(f"{'m x n x k':<20} forward backward")
+    for m, n, k in options.shape or [(m, 4096, 4096) for m in (16, 64, 256, 1024)]:
+        a, dc, packed = torch.randn(m, k).bfloat16(), torch.randn(m, n).bfloat16(), weights(n, k)
+        forward = estimated(functools.partial(gemm, a, *packed, activations="bf16"))
+        backward = estimated(functools.partial(input_gradient, dc, *packed, None))
+        print(f"{f'{m} x {n} x {k}':<20}{forward:8.2f} {backward:8.2f}", flush=True)
+
+
 def plans(options: argparse.Namespace) -> None:
     print(f"{'m x n x k':<20}{'A':<6} default    best")
     for m, n, k in options.shape or _GROWING:
@@ -124,7 +135,8 @@ def _gpu() -> _backends.Gpu:
 
 
 def main() -> None:
-    tables = {"experts": layers, "rotation": rotations, "rows": rows, "plans": plans}
+    tables = {"experts": layers, "rotation": rotations, "gradient": gradients}
+    tables |= {"rows": rows, "plans": plans}
     parser = argparse.ArgumentParser(prog="python -m bench.library_estimates", description=__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("--activations", nargs="+", choices=ACTIVATIONS, default=ACTIVATIONS)
