@@ -110,6 +110,14 @@ def test_offsets_of_many_experts_give_each_its_rows():
     assert len(on_the_chip(GROUPED, "32x128", tensors, ("bf16",))) == 1
 
 
+@slow
+def test_large_tiles_of_experts_add_each_ones_bias_and_none_to_the_rest():
+    offsets = torch.tensor([70, 70, 75], dtype=torch.int32)
+    b_shuffle, b_scale_sh, bias, _ = projection(3, 144, 320)
+    tensors = integers(2, 80, 320), b_shuffle, b_scale_sh, offsets, bias, None
+    on_the_chip(GROUPED, "tiled 64x128", tensors, ("bf16",))
+
+
 @pytest.mark.parametrize(("count", "choices"), [(8, 2), (128, 8), (512, 20), (1, 1)])
 @pytest.mark.parametrize("tokens", [1, 4, 16, 300, 10**5])
 def test_a_layers_memory_goes_with_its_rows_and_every_grid_fits(count, choices, tokens):

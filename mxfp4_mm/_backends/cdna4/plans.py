@@ -9,7 +9,7 @@ from mxfp4_mm._formats import BLOCK
 from ..call import FUSED_ROTATIONS, Call
 from ..plan import Plan, cdiv
 from ..sources import constants
-from . import gradients, mixture_plans
+from . import mixture_plans, tiled
 from .launches import (
     BF16_BYTES,
     DIES,
@@ -47,18 +47,29 @@ _LARGE_ROWS = 256  # with fewer, a launch of its own for quantising A costs more
 _LARGE_COST, _LARGE_COST_PER_K = 3.7, 0.0028  # of one round of its tiles, in `_cost`'s terms
 _L2_COST, _L2_UNNOTICED = 0.03e-6, 30e6  # for each byte that the workgroups read, beyond so many
 _OVERFLOW_COST, _L2_ROOM = 4.3e-6, 4.5e6  # for each byte of A, if a die reads more than so many
+_OUTPUTS_AT_ONCE = 2 * 32 * 128  # on a CU, of split-K in W4A16; with more, the tiled kernel wins
 _MOST_CLOSE, _CLOSE = 5, 1.25  # plans, and times the lowest cost
 
 
 def variants(call: Call) -> Iterator[Plan]:
-    if call.transposed:
-        yield from gradients.PLANS
-        return
-    if not rotation_widths(call) <= {*FUSED_ROTATIONS}:
-        return
-    if call.experts:
-        yield from mixture_plans.variants(call)
-        return
+    if not call.transposed and _fuses_rotations(call):
+        yield from mixture_plans.variants(call) if call.experts else _dense_variants(call)
+    yield from tiled.variants(call)
+
+
+def candidates(call: Call, units: int) -> list[Plan]:
+    large = tiled.candidates(call, units)
+    if call.transposed or not _fuses_rotations(call):
+        return large
+    usual = mixture_plans.candidates(call) if call.experts else _dense_candidates(call, units)
+    return large + usual if call.m * call.n > units * _OUTPUTS_AT_ONCE else usual + large
+
+
+def _fuses_rotations(call: Call) -> bool:
+    return rotation_widths(call) <= {*FUSED_ROTATIONS}
+
+
+def _dense_variants(call: Call) -> Iterator[Plan]:
     for rows, k_tiles, *rest in _SPLIT_K:
         is_small = k_tiles == _SHORT_STAGE and rows <= _MOST_BF16_ROWS
         fits_lds = is_small or call.activations == "mxfp4"
@@ -68,13 +79,8 @@ def variants(call: Call) -> Iterator[Plan]:
         yield from (_NARROW, _WIDE)
 
 
-def candidates(call: Call, units: int) -> list[Plan]:
-    if not (kernels := [*variants(call)]):
-        return []
-    if call.transposed:
-        return gradients.candidates(call, units)
-    if call.experts:
-        return mixture_plans.candidates(call)
+def _dense_candidates(call: Call, units: int) -> list[Plan]:
+    kernels = [*_dense_variants(call)]
     split_k = _close_split_k([it for it in kernels if it.kernel == "split_k"], call, units)
     if _WIDE not in kernels or call.m < _LARGE_ROWS:
         return split_k

@@ -7,7 +7,7 @@ import torch
 from ..call import Call
 from ..plan import Address, Launch, Operands, Plan, Schedule, cdiv
 from ..sources import constants
-from . import gradients, mixtures
+from . import mixtures, tiled
 from .launches import DIES, K_TILE, PAIR_N, QUANTISERS, WAVE, kernel_of
 
 _COUNTER_WORDS, _SLOT_WORDS = constants("cdna4/csrc/split_k.cuh", "COUNTER_WORDS", "SLOT_WORDS")
@@ -83,7 +83,7 @@ def _large(x: Operands, plan: Plan) -> Schedule:
 _SCHEDULES: dict[str, Callable[[Operands, Plan], Schedule]] = {
     "split_k": _split_k,
     "large": _large,
-    "transposed": gradients.schedule,
+    "tiled": tiled.schedule,
     "grouped": mixtures.schedule,
     "one_row": mixtures.schedule,
 }

@@ -1,10 +1,10 @@
-"""gfx950's kernel for the input's gradient, on the virtual MI355X, against float64."""
+"""gfx950's tiled kernel as the input's gradient, on the virtual MI355X, against float64."""
 
 import pytest
 import torch
 
 import mxfp4_mm
-from mxfp4_mm._backends.cdna4.gradients import PLANS
+from mxfp4_mm._backends.cdna4.tiled import PLANS
 from mxfp4_mm._exact import round_once
 from mxfp4_mm._ops.gradients import OPERATION
 from mxfp4_mm.gfx950 import emulate
@@ -64,5 +64,5 @@ def test_a_backward_pass_runs_the_kernel():
     a, dc = torch.randn(5, 128).bfloat16().requires_grad_(), output_gradient(5, 48)
     with emulate() as chip:
         (da,) = torch.autograd.grad(mxfp4_mm.gemm(a, *packed), a, dc)
-    assert "transposed" in chip.launches[-1].kernel
+    assert "tiled" in chip.launches[-1].kernel
     assert_same(da, round_once(dc.double() @ values))

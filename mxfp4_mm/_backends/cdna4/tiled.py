@@ -1,23 +1,28 @@
-"""gfx950's plans and launch for the input's gradient, of a linear layer or of experts."""
-
-from mxfp4_mm._formats import BLOCK
+"""The plans and the launch of the tiled kernel: W4A16 with many rows, and the input's gradient."""
 
 from ..call import Call
 from ..plan import Address, Launch, Operands, Plan, Schedule, cdiv, kernel
 from ..sources import constants
-from .launches import WAVE
+from .launches import PAIR_N, WAVE
 
 (_GRID_ROWS,) = constants("cdna4/csrc/schedulers.cuh", "GRID_ROWS")
-# From the largest tile down: rows, columns, a wave's blocks across, and the waves along k. With
-# each is the number of workgroups for a CU below which the next is faster, by the timing model.
+# From the largest tile down: rows, columns, a wave's pairs of fragments, and the waves along k.
+# Each has the number of workgroups for a CU below which the next is faster, by estimate.
 PLANS = {
-    Plan("transposed", 128, 256, (2, 1)): 1,
-    Plan("transposed", 64, 128, (1, 2)): 1,
-    Plan("transposed", 32, 128, (1, 2)): 2,
-    Plan("transposed", 32, 64, (1, 4)): 1,
-    Plan("transposed", 16, 32, (1, 8)): 0,
+    Plan("tiled", 128, 256, (2, 1)): 1,
+    Plan("tiled", 64, 128, (1, 2)): 1,
+    Plan("tiled", 32, 128, (1, 2)): 2,
+    Plan("tiled", 32, 64, (1, 4)): 1,
+    Plan("tiled", 16, 32, (1, 8)): 0,
 }
 _LOW_ROWS = 32  # decoding takes so long that a lower tile saves little
+
+
+def variants(call: Call) -> list[Plan]:
+    if call.transposed:
+        return [*PLANS]
+    is_plain = call.activations == "bf16" and not call.rotation and not call.mixture
+    return [plan for plan in PLANS if is_plain and plan.rows > _LOW_ROWS]  # split-K has the rest
 
 
 def candidates(call: Call, units: int) -> list[Plan]:
@@ -29,7 +34,7 @@ def candidates(call: Call, units: int) -> list[Plan]:
         tiles = experts * cdiv(rows, plan.rows) * cdiv(call.n, plan.columns)
         return (plan.rows <= _LOW_ROWS or plan.rows < 2 * rows) and tiles >= PLANS[plan] * units
 
-    return [*filter(suits, PLANS)]
+    return [*filter(suits, variants(call))]
 
 
 def schedule(x: Operands, plan: Plan) -> Schedule:
@@ -39,11 +44,12 @@ def schedule(x: Operands, plan: Plan) -> Schedule:
     offsets = Address("offsets") if call.experts else None
     launch = Launch(
         kernel(
-            "cdna4/csrc/transposed.hip", "transposed", TILE_ROWS=plan.rows,
+            "cdna4/csrc/tiled.hip", "tiled", TILE_ROWS=plan.rows,
             TILE_COLUMNS=plan.columns, PAIRS=pairs, K_WAVES=k_waves, EXPERTS=call.experts,
+            Layout="Transposed" if call.transposed else "AlongK", BIAS=call.bias,
         ),
         (cdiv(call.n, plan.columns), min(down, _GRID_ROWS), cdiv(down, _GRID_ROWS)),
-        (offsets, x.a, *x.weights, call.a_pitch, call.m, call.n, call.k, x.c),
-        k_waves * plan.columns // (pairs * BLOCK) * WAVE,
+        (offsets, x.a, *x.weights, call.a_pitch, call.m, call.n, call.k, x.c, x.bias),
+        k_waves * plan.columns // (pairs * PAIR_N) * WAVE,
     )  # fmt: skip
     return Schedule([launch])
