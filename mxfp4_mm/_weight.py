@@ -11,6 +11,8 @@ from mxfp4_mm import _formats
 from mxfp4_mm._formats import BLOCK, TILE_N
 from mxfp4_mm._rotation import rotate
 
+# glibc is slow to reuse a freed tensor's memory, and may hold dozens of a chunk's temporaries.
+_HOST_CHUNK_DIVISOR = 4
 _NOT_HELD = (
     "the weight of an MXFP4 layer is read-only for values that MXFP4 cannot hold exactly; call "
     "`model.dequantize()` first, or make a new layer"
@@ -57,7 +59,8 @@ class Packed(NamedTuple):
         padded_n, padded_k = _formats.padded_sizes(n, k)
         b_shuffle = torch.empty(padded_n, padded_k // 2, dtype=torch.uint8, device=device)
         scales = b_shuffle.new_empty(padded_n, padded_k // BLOCK)
-        rows = max(_formats.chunk_size(values) // (k * TILE_N), 1) * TILE_N
+        size = _formats.chunk_size(values) // (_HOST_CHUNK_DIVISOR if b_shuffle.is_cpu else 1)
+        rows = max(size // (k * TILE_N), 1) * TILE_N
         splits = values.detach().split(rows), b_shuffle.split(rows), scales.split(rows)
         for chunk, its_codes, its_scales in zip(*splits, strict=True):
             padding = 0, padded_k - k, 0, -len(chunk) % TILE_N

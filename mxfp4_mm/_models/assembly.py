@@ -91,7 +91,8 @@ class Assembly:
             return torch.device(get_device(device_map, f"{name}.weight", valid_torch_device=True))
 
         present = layers.named(self.model, nn.Module)  # a stage of a pipeline has only some
-        for name, stand_in in self.stand_ins.items():
+        # The largest weights are read while the others' memory is still free.
+        for name, stand_in in sorted(self.stand_ins.items(), key=lambda it: -_read_at_once(it[1])):
             if name in present and hasattr(stand_in, "fill"):
                 stand_in.fill(device(name))
         placed: list[Rotation] = []
@@ -131,6 +132,11 @@ def _after(model: Any, method_name: str, callback: Callable[..., None]) -> None:
         callback(*arguments)
 
     setattr(model, method_name, wrapped)
+
+
+def _read_at_once(stand_in: nn.Module) -> int:
+    """Experts are read one at a time, and count as small."""
+    return stand_in.weight.numel() if isinstance(stand_in, UnloadedLinear) else 0
 
 
 def _placed(wanted: Rotation, device: torch.device, placed: list[Rotation]) -> Rotation:
