@@ -35,9 +35,3 @@ class Weights:
 
 def activations(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
-
-
-def hadamard() -> Tensor:
-    """The 32-wide rotation that calibration gives a layer."""
-    signs = functools.reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]], device="cuda")] * 5)
-    return signs / 32**0.5

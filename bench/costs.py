@@ -15,13 +15,14 @@ from tqdm import tqdm
 
 from bench._layers import Layer, routing
 from bench._measure import describe_gpu
-from bench._weights import Weights, activations, hadamard
+from bench._weights import Weights, activations
 from mxfp4_mm import _backends
 from mxfp4_mm._backends.call import Call, Gate, Rotation
 from mxfp4_mm._backends.gpu import Gpu
 from mxfp4_mm._backends.hopper import costs, plans
 from mxfp4_mm._backends.plan import Plan
 from mxfp4_mm._ops.mixture import OPERATION as EXPERTS
+from mxfp4_mm._rotation import hadamard
 
 # For each call, its plans: the kind of constants, the work of each product, and microseconds.
 Times = list[list[tuple[str, list[costs.Work], float]]]
@@ -59,7 +60,8 @@ def calls_of(n: int, k: int) -> list[Call]:
 
 def _mean_of_two(gpu: Gpu, call: Call, layers: list[Weights]) -> tuple[Call, Run, float]:
     """A product follows another as often as it starts on an idle chip, so both count."""
-    a, rotation = activations(call.m, call.k), hadamard() if call.rotation else None
+    a = activations(call.m, call.k)
+    rotation = hadamard(call.rotation.width).matrix.cuda() if call.rotation else None
     names, shape = ("a", "b", "scales", "rotation", "c"), (call.m, call.n)
 
     def run(plan: Plan) -> None:

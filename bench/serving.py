@@ -12,8 +12,9 @@ from torch import Tensor
 
 import mxfp4_mm
 from bench import _measure
-from bench._weights import Weights, activations, hadamard
+from bench._weights import Weights, activations
 from bench.peers import humming
+from mxfp4_mm._rotation import hadamard
 
 # n and k of a block's four products: attention's input and output, and the MLP's.
 BLOCKS = {
@@ -64,7 +65,7 @@ def _linear(x: Tensor, weights: Weights) -> Tensor:
 
 
 def rotations() -> Cases:
-    matrix = hadamard()
+    matrix = hadamard(32).matrix.cuda()
     for n, k in LAYERS:
         weights = Weights(n, k)
         rotated, plain = _gemm(weights, rotation=matrix), _gemm(weights)

@@ -17,6 +17,11 @@ def forced(plan, *tensors, operation=GEMM, options=("mxfp4", True), out=None):
     return gpu_of(tensors[0].device).run(call, plan, operation.names, (*inputs, out), shape)
 
 
+def integers(limit, *shape):
+    """So that sums are exact in any order."""
+    return torch.randint(-limit, limit + 1, shape).bfloat16()
+
+
 def assert_same(c, expected, plan=""):
     torch.testing.assert_close(
         c, expected, rtol=0, atol=0, equal_nan=True, msg=lambda why: f"{plan}: {why}"

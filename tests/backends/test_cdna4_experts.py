@@ -12,13 +12,9 @@ from mxfp4_mm._ops import Gate, Projection
 from mxfp4_mm._ops.grouped import OPERATION as GROUPED
 from mxfp4_mm._ops.mixture import OPERATION as EXPERTS
 from mxfp4_mm.gfx950 import emulate
-from tests.backends.support import assert_same, forced
+from tests.backends.support import assert_same, forced, integers
 
 slow = pytest.mark.slow
-
-
-def integers(limit, *shape):
-    return torch.randint(-limit, limit + 1, shape).bfloat16()
 
 
 def projection(count, n, k, *, bias=True, rotation=None):

@@ -7,7 +7,7 @@ import mxfp4_mm
 from mxfp4_mm._backends import hopper, sources
 from mxfp4_mm._backends.plan import Address, Plan
 from mxfp4_mm._ops import Gate, dense, gradients, grouped, mixture
-from tests.backends.support import assert_same
+from tests.backends.support import assert_same, integers
 from tests.hopper import interpreter
 
 pytestmark = pytest.mark.slow
@@ -22,11 +22,6 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def integers(limit, *shape):
-    """So that sums are exact in any order."""
-    return torch.randint(-limit, limit + 1, shape).bfloat16()
-
-
 def weights(*shape, size=1):
     """Scales differ along both axes, and their padding is NaN."""
     if len(shape) == 3:
@@ -34,10 +29,7 @@ def weights(*shape, size=1):
         return [*map(torch.stack, zip(*each, strict=True))]
     n, k = shape
     powers = torch.arange(n)[:, None] % 3 + torch.arange(k) // 32 % 2
-    codes, scales = mxfp4_mm.quantize(integers(3, n, k) * size * 2.0**powers)
-    shuffled = mxfp4_mm.shuffle_scales(scales)
-    shuffled[mxfp4_mm.shuffle_scales(torch.ones_like(scales)) != 1] = 255
-    return mxfp4_mm.shuffle_weight(codes), shuffled
+    return mxfp4_mm.pack_weights(integers(3, n, k) * size * 2.0**powers)
 
 
 def rows(m, k):

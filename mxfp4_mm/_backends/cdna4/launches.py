@@ -3,7 +3,7 @@
 import torch
 
 from ..call import Call
-from ..plan import Kernel, kernel
+from ..plan import Kernel, cdiv, kernel
 from ..sources import constants
 
 K_TILE, FRAG_N, BF16_BYTES = constants("csrc/mxfp4.cuh", "K_TILE", "FRAG_N", "BF16_BYTES")
@@ -11,6 +11,7 @@ K_TILE, FRAG_N, BF16_BYTES = constants("csrc/mxfp4.cuh", "K_TILE", "FRAG_N", "BF
 DIES, QUANTISERS, MOST_PAIRS = constants(
     "cdna4/csrc/split_k.cuh", "DIES", "QUANTISERS", "MOST_PAIRS"
 )
+(GRID_ROWS,) = constants("cdna4/csrc/schedulers.cuh", "GRID_ROWS")
 PAIR_N = 2 * FRAG_N
 _MOST_ROTATED = 128 * 16 * 4  # the width, times a stage's rows and k-tiles
 TYPES = {
@@ -29,6 +30,11 @@ def kernel_of(call: Call, file: str, function: str, **macros: int | str) -> Kern
     return kernel(
         f"cdna4/csrc/{file}.hip", function, ROUNDS_A=rounds_a, Prologue=prologue, **macros
     )
+
+
+def scheduled_grid(across: int, down: int) -> tuple[int, int, int]:
+    """For the schedulers of schedulers.cuh, whose tiles down go along y and then along z."""
+    return across, min(down, GRID_ROWS), cdiv(down, GRID_ROWS)
 
 
 def rotation_widths(call: Call) -> set[int]:

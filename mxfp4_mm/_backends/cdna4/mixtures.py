@@ -10,6 +10,7 @@ from ..sources import constants
 from .launches import (
     BF16_BYTES,
     DIES,
+    GRID_ROWS,
     K_TILE,
     MOST_PAIRS,
     PAIR_N,
@@ -17,9 +18,10 @@ from .launches import (
     TYPES,
     WAVE,
     kernel_of,
+    scheduled_grid,
 )
 
-_GRID_ROWS, MOST_SCANNED = constants("cdna4/csrc/schedulers.cuh", "GRID_ROWS", "MOST_SCANNED")
+(MOST_SCANNED,) = constants("cdna4/csrc/schedulers.cuh", "MOST_SCANNED")
 (_COMBINE_THREADS,) = constants("cdna4/csrc/combine.hip", "COMBINE_THREADS")
 (_ROUTE_THREADS,) = constants("cdna4/csrc/route.hip", "ROUTE_THREADS")
 _BUFFER_BYTES = (1 << 31) - 1  # rows that are gathered or scattered lie within one buffer
@@ -34,7 +36,7 @@ class _Epilogue(NamedTuple):
 def most_tokens(call: Call, mixture: Mixture) -> int:
     """That one round of launches takes."""
     widest = mixture.choices * max(call.n // 2, mixture.down.n) * BF16_BYTES
-    return min(_BUFFER_BYTES // max(widest, call.a_pitch) - 1, _GRID_ROWS)
+    return min(_BUFFER_BYTES // max(widest, call.a_pitch) - 1, GRID_ROWS)
 
 
 def schedule(x: Operands, plan: Plan) -> Schedule:
@@ -125,7 +127,7 @@ def _grouped(
             WEIGHTS_POLICY=b_policy, EXPERTS=call.experts, SHARERS=sharers, BIAS=call.bias,
             Scheduler=scheduler, Output=epilogue.name, **macros,
         ),
-        (cdiv(call.n, plan.columns * unit) * unit, min(down, _GRID_ROWS), cdiv(down, _GRID_ROWS)),
+        scheduled_grid(cdiv(call.n, plan.columns * unit) * unit, down),
         (
             where, x.a, *x.weights, call.a_pitch, call.m, call.n, call.k, order, x.c, x.bias,
             x.rotation, *epilogue.arguments,

@@ -2,10 +2,8 @@
 
 from ..call import Call
 from ..plan import Address, Launch, Operands, Plan, Schedule, cdiv, kernel
-from ..sources import constants
-from .launches import PAIR_N, WAVE
+from .launches import PAIR_N, WAVE, scheduled_grid
 
-(_GRID_ROWS,) = constants("cdna4/csrc/schedulers.cuh", "GRID_ROWS")
 # From the largest tile down: rows, columns, a wave's pairs of fragments, and the waves along k.
 # Each has the number of workgroups for a CU below which the next is faster, by estimate.
 PLANS = {
@@ -48,7 +46,7 @@ def schedule(x: Operands, plan: Plan) -> Schedule:
             TILE_COLUMNS=plan.columns, PAIRS=pairs, K_WAVES=k_waves, EXPERTS=call.experts,
             Layout="Transposed" if call.transposed else "AlongK", BIAS=call.bias,
         ),
-        (cdiv(call.n, plan.columns), min(down, _GRID_ROWS), cdiv(down, _GRID_ROWS)),
+        scheduled_grid(cdiv(call.n, plan.columns), down),
         (offsets, x.a, *x.weights, call.a_pitch, call.m, call.n, call.k, x.c, x.bias),
         k_waves * plan.columns // (pairs * PAIR_N) * WAVE,
     )  # fmt: skip

@@ -81,7 +81,7 @@ __global__ __launch_bounds__(Dense::MOST_THREADS) void grouped(
   if (!tile.rows) return;
 
   const u64 expert = tile.expert;
-  const u64 scale_bytes = u64(scale_pairs(n)) * ceil_div(k, 2 * K_TILE) * SCALE_TILE_BYTES;
+  const u64 scale_bytes = scale_bytes_of(n, k);
   const Problem p{a, b + expert * n * (k / 2), scales + expert * scale_bytes, c, a_pitch, m, n, k};
   // Every tile starts at the first stage, so that a row's sum does not depend on which one has it.
   const Dense own{.p = p, .memory = memory, .first_stage = 0};

@@ -112,8 +112,7 @@ __global__ __launch_bounds__(K_WAVES * N_WAVES * WAVE, 2) void tiled(
   const ByOffsets tile{offsets, nullptr, m, thread_index() % WAVE, nullptr};
   if (!tile.rows) return;
   const u64 expert = tile.expert, first = tile.first;
-  const u64 scale_bytes = u64(scale_pairs(Layout::rows_of(n, k))) *
-                          ceil_div(Layout::columns_of(n, k), 2 * K_TILE) * SCALE_TILE_BYTES;
+  const u64 scale_bytes = scale_bytes_of(Layout::rows_of(n, k), Layout::columns_of(n, k));
   a += first * a_pitch, c += first * n * BF16_BYTES;
   b += expert * k * (n / 2), scales += expert * scale_bytes;
   const Tiled own{{a, b, scales, c, a_pitch, tile.rows, n, k}, memory};
