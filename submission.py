@@ -217,7 +217,11 @@ struct SharedActivations {
     constexpr int SWAP_NEIGHBOURS = 0xB1;
     const u32 own = halves.x > halves.y ? halves.x : halves.y;
     const u32 other = __builtin_amdgcn_update_dpp(0, own, SWAP_NEIGHBOURS, 15, 15, true);
-    const u32 exponent = (__builtin_elementwise_max(own, other) + ROUND_UP) >> FRACTION_BITS;
+    put(row, half_block, values, __builtin_elementwise_max(own, other), out);
+  }
+
+  DEVICE void put(u32 row, u32 half_block, HalfBlock values, u32 largest, Vector<u32, 2> out) {
+    const u32 exponent = (largest + ROUND_UP) >> FRACTION_BITS;
     const u32 scale = __builtin_elementwise_max(exponent, FP4_EXPONENT + 1) - FP4_EXPONENT;
     // Each convert writes one byte. Taking the words in turn spares a wait between two such writes.
 #define CONVERT(byte) \

@@ -81,8 +81,8 @@ struct Row {
         keep_order();
       }
       sync_wave();
-      const u32 owner = Prologue::owner(lane);
-      shared.put(owner / 8, owner % 8, prologue.end(prologue.begin(values)));
+      const u32 source = Prologue::source(lane);
+      prologue.end(prologue.begin(values), shared, source / 8, source % 8);
       sync_wave();
       UNROLLED (u32 t = 0; t < ROW_K_TILES; ++t) {
         const bool padding = (k_tile0 + t) * K_TILE + lane_block(lane) * BLOCK >= length;

@@ -1,18 +1,19 @@
 // A prologue may change A on its way to LDS. The macro Prologue names one of these.
 //
-// In a pass, a wave hands `begin` 32 runs of SPAN blocks, and `end` gives back one block of each
-// run, half to a lane. Each lane loads the halves that belong to the lane `source(lane)`, and gets
-// that of `owner(lane)`. Making a prologue calls `meanwhile` as it waits for its matrix.
+// In a pass, a wave hands `begin` 32 runs of SPAN blocks, and `end` puts one block of each run
+// in LDS, half from a lane. A lane has the halves that would be the lane `source(lane)`'s in the
+// order of memory. Making a prologue calls `meanwhile` as it waits for its matrix.
 #pragma once
 #include "split_k.cuh"
 
 struct Unrotated {
   static constexpr u32 SPAN = 1;
   static DEVICE u32 source(u32 lane) { return lane; }
-  static DEVICE u32 owner(u32 lane) { return lane; }
   template <class Work> DEVICE Unrotated(const char*, u32, u32, Work meanwhile) { meanwhile(); }
   DEVICE HalfBlock begin(const HalfBlock (&run)[1]) const { return run[0]; }
-  DEVICE HalfBlock end(const HalfBlock& values) const { return values; }
+  DEVICE void end(const HalfBlock& values, SharedActivations& to, u32 row, u32 half_block) const {
+    to.put(row, half_block, values);
+  }
   static DEVICE void interleave() {}
 };
 
@@ -22,17 +23,14 @@ struct Unrotated {
 template <u32 WIDTH, class Item> struct Rotate {
   static constexpr u32 SPAN = WIDTH / BLOCK, TERMS = sizeof(Item) == BF16_BYTES ? 1 : 3;
   typedef Vector<__bf16, 8> Eight;
-  const u32 lane;
   Eight terms[TERMS][SPAN][2];
 
   // The instruction wants the two halves of a run 32 lanes apart.
   static DEVICE u32 source(u32 lane) { return lane % 32 * 2 + lane / 32; }
-  // Quantising wants them in adjacent lanes.
-  static DEVICE u32 owner(u32 lane) { return ROUNDS_A ? lane : source(lane); }
 
   // The columns go in the order that leaves each lane with 16 adjacent sums.
   template <class Work>
-  DEVICE Rotate(const char* matrix, u32 block, u32 lane, Work meanwhile) : lane(lane) {
+  DEVICE Rotate(const char* matrix, u32 block, u32 lane, Work meanwhile) {
     const u32 column = block * BLOCK + lane / 4 % 2 * 16 + lane % 32 / 8 * 4 + lane % 4;
     const Item* first = (const Item*)matrix + lane / 32 * 16 * WIDTH + column;
     Vector<float, 8> rest[SPAN][2];
@@ -57,13 +55,20 @@ template <u32 WIDTH, class Item> struct Rotate {
     return sums;
   }
 
-  DEVICE HalfBlock end(const Vector<float, 16>& sums) const {
-    auto out = __builtin_bit_cast(HalfBlock, __builtin_convertvector(sums, Vector<__bf16, 16>));
-    UNROLLED (u32 i = 0; ROUNDS_A && i < 8; ++i) {
-      u32& word = out[i / 4].word[i % 4];
-      word = __builtin_amdgcn_ds_bpermute((lane % 2 * 32 + lane / 2) * sizeof(u32), word);
-    }
-    return out;
+  DEVICE void end(Vector<float, 16> sums, SharedActivations& to, u32 row, u32 half_block) const {
+    const auto values =
+        __builtin_bit_cast(HalfBlock, __builtin_convertvector(sums, Vector<__bf16, 16>));
+#if ROUNDS_A
+    // Rounding keeps the order of magnitudes, and one instruction compares three in fp32.
+    float own = __builtin_fabsf(sums[0]);
+    UNROLLED (u32 i = 1; i < 16; ++i)
+      own = __builtin_elementwise_maximum(own, __builtin_fabsf(sums[i]));
+    const u32 bits = __builtin_bit_cast(unsigned short, __bf16(own)) & MAGNITUDE;
+    const auto halves = __builtin_amdgcn_permlane32_swap(bits, bits, false, false);
+    to.put(row, half_block, values, __builtin_elementwise_max(halves[0], halves[1]), halves);
+#else
+    to.put(row, half_block, values);
+#endif
   }
 
   // Each matrix instruction waits for the one before, so the previous pass ends between them.
@@ -110,15 +115,15 @@ template <u32 ROWS, u32 K_TILES> struct Quantiser {
   // `refill` may load a pass anew, as soon as the prologue has taken its values.
   template <class Refill> DEVICE void put(SharedActivations (&stage)[K_TILES][ROWS / FRAG_M],
                                           const Prologue& prologue, Refill refill) {
-    const u32 owner = Prologue::owner(lane), block = first_block(owner) + wave % SPAN;
+    const u32 block = first_block(source) + wave % SPAN;
     auto begun = prologue.begin(values[0]);
     keep_order(), refill(0);
     UNROLLED (u32 pass = 0; pass < OWN * PASSES; ++pass) {
-      const HalfBlock ready = prologue.end(begun);
+      const auto ready = begun;
       const bool has_next = pass + 1 < OWN * PASSES;
       if (has_next) begun = prologue.begin(values[pass + 1]);
-      stage[pass / PASSES * QUANTISERS + block / 4][pass % PASSES / 2].put(
-          pass % 2 * PASS_ROWS + owner / 8, block % 4 * 2 + owner % 2, ready);
+      prologue.end(ready, stage[pass / PASSES * QUANTISERS + block / 4][pass % PASSES / 2],
+                   pass % 2 * PASS_ROWS + source / 8, block % 4 * 2 + source % 2);
       if (has_next) prologue.interleave(), keep_order(), refill(pass + 1);
     }
   }
