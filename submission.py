@@ -329,27 +329,20 @@ struct Polled {
   }
 };
 
-// An epilogue may change a pair's sums before they are stored. This one leaves them.
-struct Unchanged {
-  DEVICE void prefetch() const {}
-  DEVICE void operator()(Sums (&pair)[2], u32 column, u32 n, u32 lane) const {}
-};
-
 // The workgroup goes through k in stages of K_TILES k-tiles. Its first waves quantise A, into LDS.
 // Each further wave multiplies all of that by a pair of fragments of B, which share their scale
 // words. The quantisers are a stage ahead, so one kind has loads in flight as the other computes.
 template <u32 ROWS, u32 K_TILES, u32 B_POLICY, u32 C_POLICY, class Reduction,
-          class Epilogue = Unchanged>
+          u32 PAIRS = MOST_PAIRS>
 struct SplitK {
-  static constexpr u32 FRAGS_M = ROWS / FRAG_M, MOST_THREADS = (QUANTISERS + MOST_PAIRS) * WAVE;
+  static constexpr u32 FRAGS_M = ROWS / FRAG_M, MOST_THREADS = (QUANTISERS + PAIRS) * WAVE;
   struct Memory {
     SharedActivations quantised[2][K_TILES][FRAGS_M];
-    StagedRow c_staging[MOST_PAIRS][ROWS];
+    StagedRow c_staging[PAIRS][ROWS];
   };
 
   const Problem p;
   const Partition d;
-  const Epilogue epilogue;
   Memory& memory;
   const u32 lane = thread_index() % WAVE, wave = wave_index();
 
@@ -364,18 +357,18 @@ struct SplitK {
   const u32 first_stage = (group_x() / DIES + group_y()) % PHASES * stages / PHASES;
   DEVICE u32 after(u32 stage) const { return stage + 1 < stages ? stage + 1 : 0; }
 
-  DEVICE void run() const {
+  template <class... Epilogues> DEVICE void run(Epilogues... epilogues) const {
     // As the likely way, their code comes first, so A is asked for before B fills the queue.
     if (__builtin_expect(wave < QUANTISERS, true)) return prologue();
     const u32 pair = group_x() * d.pairs + wave - QUANTISERS, column = 2 * pair * FRAG_N;
     if (column >= p.n) return;  // a barrier does not wait for a wave that has ended
     const Reduction reduction{d, u64(group_y()) * ceil_div(p.n, 2 * FRAG_N) + pair, lane};
     Sums sums[FRAGS_M][2] = {};
-    main_loop(sums, pair);
+    main_loop(sums, pair, epilogues...);
     if (!reduction.total(sums)) return;
     const u32 pitch = p.n * BF16_BYTES;
     const Buffer c{p.c + u64(row0) * pitch, rows * pitch};
-    for (auto& fragments : sums) epilogue(fragments, column, p.n, lane);
+    for (auto& fragments : sums) (epilogues(fragments, column, p.n, lane), ...);
     UNROLLED (u32 i = 0; i < FRAGS_M; ++i)
       store<C_POLICY>(c, pitch, i * FRAG_M, column * BF16_BYTES, sums[i],
                       memory.c_staging[wave - QUANTISERS] + i * FRAG_M, lane);
@@ -409,7 +402,8 @@ struct SplitK {
   }
 
   // B goes straight to registers: it is stored in the operand's order. Past n it reads as zero.
-  DEVICE void main_loop(Sums (&sums)[FRAGS_M][2], u32 pair) const {
+  template <class... More>
+  DEVICE void main_loop(Sums (&sums)[FRAGS_M][2], u32 pair, More... epilogues) const {
     const char* first = p.b + u64(pair) * (p.k * FRAG_N) + k_tile0 * B_K_TILE_BYTES;
     const u32 bytes = length * (FRAG_N / 2), both_inside = (2 * pair + 1) * FRAG_N < p.n;
     const Buffer b[2] = {{first, bytes}, {first + p.k * (FRAG_N / 2), both_inside ? bytes : 0}};
@@ -429,7 +423,7 @@ struct SplitK {
         b[i % 2].read<B_POLICY>(codes[i / 2][i % 2], at);
         keep_order();
       }
-      fetch_now(p.c), epilogue.prefetch();
+      fetch_now(p.c), (epilogues.prefetch(), ...);
       if (Reduction::SPLITS) fetch_now(d.scratch), fetch_now(d.splits);
       sync_group();
       --left;
@@ -454,15 +448,15 @@ struct SplitK {
 };
 
 // The arguments are scalars, and not structs, so that the first 14 words can be preloaded: they
-// are all that the first loads need. Any past `c` are the epilogue's.
+// are all that the first loads need. Any past `c` are epilogues, which may change the sums.
 template <class Kernel, class... More>
 __global__ __launch_bounds__(Kernel::MOST_THREADS) void split_k(
     const char* a, const char* b, const char* scales, u32* slots, u32 a_pitch, u32 m, u32 n,
     u32 k, u32 pairs, u32 split_k_tiles, u32 splits, char* scratch, char* c, More... more) {
   __shared__ typename Kernel::Memory memory;
   if (group_x() * pairs * 2 * FRAG_N >= n) return;
-  Kernel{{a, b, scales, c, a_pitch, m, n, k}, {pairs, split_k_tiles, splits, slots, scratch},
-         {more...}, memory}.run();
+  const Partition partition{pairs, split_k_tiles, splits, slots, scratch};
+  Kernel{{a, b, scales, c, a_pitch, m, n, k}, partition, memory}.run(more...);
 }
 """
 

@@ -19,13 +19,13 @@ def plans(activations, rotation=None):
     for plan in cdna4.variants(Call(1, 16, 64, activations, rotation=rotation)):
         if plan.kernel == "split_k":
             plan = plan._replace(columns=96, splits=1 if "Unsplit" in plan.options else 3)
-        yield plan
+        yield plan._replace(columns=224) if plan.kernel == "medium" else plan
 
 
 LARGE = [plan for plan in plans("mxfp4") if plan.kernel == "large"]
 # The entry's tests run every variant of this kernel but those that count their splits in.
 SPLIT_K = [plan for plan in plans("mxfp4") if plan.splits > 1 or plan.rows == 32][1:4]
-HIGH = [plan for plan in plans("mxfp4") if plan.kernel == "split_k" and plan.rows > 32]
+MEDIUM = [plan for plan in plans("mxfp4") if plan.kernel == "medium"]
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def run():
     def run(plan, a, b, scales, bias=None, activations="mxfp4", rotation=None):
         emulated.protect(A=a, B=b, scales=scales)
         c = forced(plan, a, b, scales, bias, rotation, options=(activations, True))
-        assert not emulated.launches[-1].spills
+        assert not any(launch.spills for launch in emulated.launches)
         return c
 
     with emulate() as emulated:
@@ -53,28 +53,34 @@ def test_plans_with_quantised_a_are_exact_with_and_without_a_bias(run, shape):
     a, b, scales = ragged(*shape)
     expected = exact_gemm(a, b, scales)
     bias = torch.linspace(-9, 9, len(b)).bfloat16()
-    for plan in [*LARGE, *SPLIT_K]:
+    for plan in [*LARGE, *SPLIT_K, MEDIUM[0]]:
         assert_same(run(plan, a, b, scales), expected, plan)
         assert_same(run(plan, a, b, scales, bias), expected + bias, plan)
 
 
-@pytest.mark.parametrize("plan", HIGH, ids=str)
-def test_high_tiles_are_exact(run, plan):
-    a, b, scales = ragged(115, 112, 1216)
-    assert_same(run(plan, a, b, scales), exact_gemm(a, b, scales), plan)
+@pytest.mark.parametrize("plan", MEDIUM, ids=str)
+def test_medium_tiles_are_exact_whether_narrow_or_wide(run, plan):
+    a, b, scales = ragged(115, 304, 1216)
+    for sized in (plan._replace(columns=columns) for columns in (96, 160, 256)):
+        assert_same(run(sized, a, b, scales), exact_gemm(a, b, scales), sized)
 
 
 def test_the_default_tiles_fill_the_chip_only_once_while_they_can():
-    for m in range(1, 257):
+    for m in range(1, 513):
         call = Call(m, 7168, 2048, "mxfp4")
         plan = cdna4.candidates(call, 256)[0]
         (launch,) = cdna4.schedule(call, plan, 256, None, None).launches
         assert math.prod(launch.grid) <= 256, (m, plan)
 
 
+def test_a_is_rotated_first_only_where_the_product_repays_a_launch():
+    calls = (Call(1024, 2880, k, "bf16", rotation=Rotation(32, torch.float32)) for k in (512, 4096))
+    assert [cdna4.candidates(call, 256)[0].kernel for call in calls] == ["split_k", "tiled"]
+
+
 def test_a_is_quantised_first_where_it_would_overflow_l2():
     kernels = [cdna4.candidates(Call(m, 2112, 7168, "mxfp4"), 256)[0].kernel for m in (352, 448)]
-    assert kernels == ["split_k", "large"]
+    assert kernels == ["medium", "large"]
 
 
 def test_large_plans_take_every_scale(run):
@@ -98,7 +104,8 @@ def test_plans_for_bf16_leave_a_unrounded(run):
     ("width", "dtype", "kind"),
     [
         (32, torch.bfloat16, "16x96, 8"),
-        (32, torch.float32, "64x96"),
+        (32, torch.float32, "medium 64"),
+        (64, torch.float32, "medium 32"),
         (128, torch.float32, "Fenced"),
         (128, torch.float32, "large"),
     ],
@@ -112,6 +119,28 @@ def test_a_rotation_comes_before_the_rounding_in_each_kind_of_plan(run, width, d
     plan = next(it for it in plans("mxfp4", Rotation(width, dtype)) if kind in str(it))
     c = run(plan, a, b, scales, bias, rotation=matrix.to(dtype))
     assert_same(c, exact_gemm(rotated, b, scales) + bias, plan)
+
+
+def test_a_rotated_block_takes_its_scale_from_its_rounded_values(run):
+    """Some largest values reach 1.75 times a power of two only by rounding, and one overflows."""
+    a = trial_inputs(Call(16, 512, 512), "cpu", spread=20)[0]
+    a[3, 40] = 1.5 * 2.0**127
+    matrix = torch.eye(32).roll(5, 1) * (1.75 - 2**-10) / 1.5
+    rotated = (a.double().view(-1, 32) @ matrix.double()).bfloat16().view_as(a)
+    weights = mxfp4_mm.pack_weights(torch.eye(512))
+    c = run(next(plans("mxfp4")), a, *weights, rotation=matrix)
+    assert_same(c, exact_gemm(rotated, *weights))
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(32, torch.bfloat16), (128, torch.float32)])
+def test_a_rotation_comes_before_the_tiled_kernel(run, width, dtype):
+    a, b, scales = ragged(35, 80, 640)
+    a.round_()  # whole numbers, so that all sums are exact
+    matrix = torch.randint(-2, 3, (width, width), generator=torch.Generator().manual_seed(0))
+    rotated = (a.double().reshape(-1, width) @ matrix.double()).bfloat16().view_as(a)
+    plan = next(it for it in plans("bf16", Rotation(width, dtype)) if it.kernel == "tiled")
+    c = run(plan, a, b, scales, None, "bf16", matrix.to(dtype))
+    assert_same(c, run(next(plans("bf16")), rotated, b, scales, None, "bf16"), plan)
 
 
 @pytest.mark.slow

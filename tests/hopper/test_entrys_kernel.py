@@ -30,8 +30,7 @@ def schedule(*arguments):
     """gfx950's own, with half as many lanes to a wave."""
     original = cdna4.schedule(*arguments)
     (launch,) = original.launches
-    function = launch.kernel.function.replace("SplitK", "entry::SplitK")
-    function = "entry::" + function.replace("Unchanged", "entry::Unchanged")
+    function = "entry::" + launch.kernel.function.replace("SplitK", "entry::SplitK")
     for name in "Unsplit", "Polled":
         function = function.replace(name, f"entry::{name}")
     own = kernel(SOURCE, function, ROUNDS_A=True, Epilogue="Unchanged")

@@ -7,7 +7,7 @@ from ..plan import Kernel, cdiv, kernel
 from ..sources import constants
 
 K_TILE, FRAG_N, BF16_BYTES = constants("csrc/mxfp4.cuh", "K_TILE", "FRAG_N", "BF16_BYTES")
-(WAVE,) = constants("cdna4/csrc/gfx950.cuh", "WAVE")
+WAVE, FRAG_M = constants("cdna4/csrc/gfx950.cuh", "WAVE", "FRAG_M")
 DIES, QUANTISERS, MOST_PAIRS = constants(
     "cdna4/csrc/split_k.cuh", "DIES", "QUANTISERS", "MOST_PAIRS"
 )

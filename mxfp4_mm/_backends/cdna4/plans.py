@@ -36,18 +36,21 @@ _SPLIT_K = [
     (16, 4, "CACHED", "ONCE", "Fenced"),
     (32, 4, "CACHED", "ONCE", "Unsplit"),
     (32, 4, "CACHED", "CACHED", "Unsplit"),
-    (48, 4, "CACHED", "ONCE", "Unsplit"),
-    (64, 4, "CACHED", "ONCE", "Unsplit"),
 ]
-_SHORT_STAGE = 4  # k-tiles
-_MOST_BF16_ROWS = 32  # of a short stage. These operands are four times as large, and fill LDS
+_WIDEST_PAIRS, _SHORT_STAGE, _MEDIUM_PHASES = constants(
+    "cdna4/csrc/medium.hip", "WIDEST_PAIRS", "STAGE_K_TILES", "MEDIUM_PHASES"
+)
+_MEDIUM = [Plan("medium", rows, _WIDEST_PAIRS * PAIR_N) for rows in (32, 48, 64)]
 _REDUCTION_COSTS = {"Unsplit": 0, "WriteThrough": 2.3, "Fenced": 5.4}
+_PARTIAL_SUM_COST = 1e-6
+_ROTATED_ROW_COSTS = {"mxfp4": 0.005, "bf16": 0.007}
 _NARROW, _WIDE = Plan("large", 128, 128), Plan("large", 128, 256)
-_LARGE_ROWS = 256  # with fewer, a launch of its own for quantising A costs more than it saves
-_LARGE_COST, _LARGE_COST_PER_K = 3.7, 0.0028  # of one round of its tiles, in `_cost`'s terms
-_L2_COST, _L2_UNNOTICED = 0.03e-6, 30e6  # for each byte that the workgroups read, beyond so many
+_LARGE_ROWS = 128  # with fewer, a launch of its own for quantising A costs more than it saves
+_LARGE_COST, _LARGE_COST_PER_K = 5.0, 0.0028  # of one round of its tiles, in `_cost`'s terms
+_L2_COST, _L2_UNNOTICED = 0.025e-6, 30e6  # for each byte that the workgroups read, beyond so many
 _OVERFLOW_COST, _L2_ROOM = 4.3e-6, 4.5e6  # for each byte of A, if a die reads more than so many
 _OUTPUTS_AT_ONCE = 2 * 32 * 128  # on a CU, of split-K in W4A16; with more, the tiled kernel wins
+_ROTATED_APART = 5e9  # m x n x k, from which the tiled kernel repays a launch that rotates A
 _MOST_CLOSE, _CLOSE = 5, 1.25  # plans, and times the lowest cost
 
 
@@ -62,7 +65,9 @@ def candidates(call: Call, units: int) -> list[Plan]:
     if call.transposed or not _fuses_rotations(call):
         return large
     usual = mixture_plans.candidates(call) if call.experts else _dense_candidates(call, units)
-    return large + usual if call.m * call.n > units * _OUTPUTS_AT_ONCE else usual + large
+    is_large = call.m * call.n > units * _OUTPUTS_AT_ONCE
+    repays_a_launch = not call.rotation or call.m * call.n * call.k > _ROTATED_APART
+    return large + usual if is_large and repays_a_launch else usual + large
 
 
 def _fuses_rotations(call: Call) -> bool:
@@ -71,60 +76,74 @@ def _fuses_rotations(call: Call) -> bool:
 
 def _dense_variants(call: Call) -> Iterator[Plan]:
     for rows, k_tiles, *rest in _SPLIT_K:
-        is_small = k_tiles == _SHORT_STAGE and rows <= _MOST_BF16_ROWS
-        fits_lds = is_small or call.activations == "mxfp4"
+        fits_lds = k_tiles == _SHORT_STAGE or call.activations == "mxfp4"
         if fits_lds and fits_registers(call, rows, k_tiles):
             yield Plan("split_k", rows, PAIR_N, (k_tiles, *rest))
     if call.activations == "mxfp4":
+        yield from (it for it in _MEDIUM if fits_registers(call, it.rows, _SHORT_STAGE))
         yield from (_NARROW, _WIDE)
 
 
 def _dense_candidates(call: Call, units: int) -> list[Plan]:
     kernels = [*_dense_variants(call)]
-    split_k = _close_split_k([it for it in kernels if it.kernel == "split_k"], call, units)
+    fused = _close_plans([it for it in kernels if it.kernel != "large"], call, units)
     if _WIDE not in kernels or call.m < _LARGE_ROWS:
-        return split_k
+        return fused
     # With two workgroups for each CU, one computes while the other waits.
     is_full = call.m * call.n >= 2 * units * _WIDE.rows * _WIDE.columns
     large = [_WIDE, _NARROW] if is_full else [_NARROW, _WIDE]
     a_bytes = call.m * call.k * BF16_BYTES
     overflows = a_bytes + call.n * call.k / 2 / DIES > _L2_ROOM
-    cost = max(_cost(split_k[0], call, units), overflows * _OVERFLOW_COST * a_bytes)
+    cost = max(_cost(fused[0], call, units), overflows * _OVERFLOW_COST * a_bytes)
     is_faster = cost > _LARGE_COST + _LARGE_COST_PER_K * call.k
-    return large + split_k if is_faster else split_k + large
+    return large + fused if is_faster else fused + large
 
 
-def _close_split_k(kernels: list[Plan], call: Call, units: int) -> list[Plan]:
+def _close_plans(kernels: list[Plan], call: Call, units: int) -> list[Plan]:
     """Each kernel at its best sizes, less those that cannot win."""
-    cost, ranked = functools.partial(_cost, call=call, units=units), []
-    for plan in kernels:
-        k_tiles, b_policy, _, reduction = plan.options
-        if b_policy == "ONCE" and call.m > plan.rows:
-            continue  # other workgroups would have to fetch B again
-        most_pairs = _MOST_PAIRS if k_tiles == _SHORT_STAGE else 1  # more fill the queue of loads
-        splits = [1] if reduction == "Unsplit" else range(2, _MOST_SPLITS + 1)
-        sizes = itertools.product(range(PAIR_N, most_pairs * PAIR_N + 1, PAIR_N), splits)
-        ranked.append(min((plan._replace(columns=n, splits=s) for n, s in sizes), key=cost))
-    ranked.sort(key=cost)
+    cost = functools.partial(_cost, call=call, units=units)
+    # With the policy ONCE, the workgroups further down would have to fetch B again.
+    usable = (it for it in kernels if _options(it)[1] == "CACHED" or call.m <= it.rows)
+    ranked = sorted((min(_sizes(plan), key=cost) for plan in usable), key=cost)
     close = [plan for plan in ranked[:_MOST_CLOSE] if cost(plan) < _CLOSE * cost(ranked[0])]
     # This one needs no scratch, nor the write-through that AMD does not promise in words.
-    unsplit = next(plan for plan in ranked if plan.options[-1] == "Unsplit")
+    unsplit = next(plan for plan in ranked if plan.splits == 1)
     return [*dict.fromkeys([*close, unsplit])]
+
+
+def _options(plan: Plan) -> tuple[int, str, str]:
+    """The k-tiles in a stage, B's cache policy, and how splits are added."""
+    if plan.kernel == "medium":
+        return _SHORT_STAGE, "CACHED", "Unsplit"
+    k_tiles, b_policy, _, reduction = plan.options
+    return int(k_tiles), str(b_policy), str(reduction)
+
+
+def _sizes(plan: Plan) -> Iterator[Plan]:
+    k_tiles, _, reduction = _options(plan)
+    most_pairs = _MOST_PAIRS if k_tiles == _SHORT_STAGE else 1  # more fill the queue of loads
+    widest = plan.columns if plan.kernel == "medium" else most_pairs * PAIR_N
+    splits = [1] if reduction == "Unsplit" else range(2, _MOST_SPLITS + 1)
+    sizes = itertools.product(range(PAIR_N, widest + 1, PAIR_N), splits)
+    return (plan._replace(columns=columns, splits=count) for columns, count in sizes)
 
 
 def _cost(plan: Plan, call: Call, units: int) -> float:
     """Rough microseconds, fitted to the project's timing model. They only rank the plans."""
-    k_tiles, reduction = int(plan.options[0]), str(plan.options[-1])
+    (k_tiles, _, reduction), is_medium = _options(plan), plan.kernel == "medium"
     across, down = split_k_tiles(call, plan)
     stages = cdiv(call.k, plan.splits * k_tiles * K_TILE)
-    from_memory = cdiv(stages, min(_PHASES, down))  # the others find B in L2
+    phases = _MEDIUM_PHASES if is_medium else _PHASES
+    from_memory = cdiv(stages, min(phases, down))  # the others find B in L2
     rounds = cdiv(across * down * plan.splits, units)
-    overlap = 0.92 if rounds == 2 else 1  # two workgroups on a CU hide each other's waits
-    per_row = 0.007 if call.rotation else 0.004
-    work = (
-        overlap * rounds * stages * k_tiles * (per_row * plan.rows + 0.003 * plan.columns / PAIR_N)
-    )
-    read = call.k * (2 * call.m * cdiv(call.n, plan.columns) + (1 / 2 + 1 / BLOCK) * call.n * down)
+    overlap = 0.92 if rounds == 2 and not is_medium else 1  # two on a CU hide each other's waits
+    per_row = _ROTATED_ROW_COSTS[call.activations] if call.rotation else 0.004
+    per_k_tile = per_row * plan.rows + 0.02 * plan.columns / PAIR_N
+    work = overlap * rounds * stages * k_tiles * per_k_tile
+    # As if every die read as much as the busiest.
+    read = call.k * across * (BF16_BYTES * call.m + (1 / 2 + 1 / BLOCK) * plan.columns * down)
     adding = _REDUCTION_COSTS[reduction] * cdiv(rounds, 2)
+    if plan.splits > 1 and call.activations == "mxfp4":  # W4A16 gains that back in its main loop
+        adding += _PARTIAL_SUM_COST * plan.splits * down * plan.rows * call.n
     waiting = 0.28 * from_memory + 0.08 * stages + _L2_COST * max(read - _L2_UNNOTICED, 0)
     return work + waiting + adding

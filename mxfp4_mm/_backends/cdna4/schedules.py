@@ -27,15 +27,15 @@ def split_k_tiles(call: Call, plan: Plan) -> tuple[int, int]:
     return cdiv(call.n, plan.columns * unit) * unit, down
 
 
-def _epilogue(call: Call) -> tuple[str, str, tuple[Address, ...]]:
-    """Its type, the types of its arguments, and those."""
-    return ("AddBias", ", const Four*", (Address("bias"),)) if call.bias else ("Unchanged", "", ())
+def _epilogues(call: Call) -> tuple[str, tuple[Address, ...]]:
+    """A kernel's last template arguments, and its last arguments."""
+    return (", AddBias", (Address("bias"),)) if call.bias else ("", ())
 
 
 def _split_k(x: Operands, plan: Plan) -> Schedule:
     call, reduction = x.call, plan.options[-1]
-    epilogue, more_types, more = _epilogue(call)
-    template = ", ".join(map(str, (plan.rows, *plan.options, epilogue)))
+    more_types, more = _epilogues(call)
+    template = ", ".join(map(str, (plan.rows, *plan.options)))
     function = f"split_k<SplitK<{template}>{more_types}>"
     k_tiles = 2 * cdiv(call.k, 2 * K_TILE * plan.splits)  # a split is whole scale tiles
     splits, pairs = cdiv(call.k, K_TILE * k_tiles), plan.columns // PAIR_N
@@ -59,6 +59,19 @@ def _split_k(x: Operands, plan: Plan) -> Schedule:
     return Schedule([launch], partial_sums, slots * _COUNTER_WORDS)
 
 
+def _medium(x: Operands, plan: Plan) -> Schedule:
+    call, pairs = x.call, plan.columns // PAIR_N
+    more_types, more = _epilogues(call)
+    function = f"medium<{more_types.removeprefix(', ')}>"
+    launch = Launch(
+        kernel_of(call, "medium", function, TILE_ROWS=plan.rows),
+        (*split_k_tiles(call, plan), 1),
+        (x.a, *x.weights, x.rotation, call.a_pitch, call.m, call.n, call.k, pairs, x.c, *more),
+        threads=(QUANTISERS + pairs) * WAVE,
+    )
+    return Schedule([launch])
+
+
 def _large(x: Operands, plan: Plan) -> Schedule:
     call, quantised = x.call, Address("scratch")
     across, down = cdiv(call.k, _A_TILE_K), cdiv(call.m, _A_TILE_ROWS)
@@ -68,8 +81,8 @@ def _large(x: Operands, plan: Plan) -> Schedule:
         (x.a, quantised, x.rotation, call.a_pitch, call.m, call.k),
         threads=QUANTISERS * WAVE,
     )
-    epilogue, more_types, more = _epilogue(call)
-    function = f"multiply_large<Large<{plan.rows}, {plan.columns}, {epilogue}>{more_types}>"
+    more_types, more = _epilogues(call)
+    function = f"multiply_large<Large<{plan.rows}, {plan.columns}>{more_types}>"
     tiles = cdiv(call.m, plan.rows) * cdiv(call.n, plan.columns)
     product = Launch(
         kernel_of(call._replace(rotation=None), "large", function),
@@ -82,6 +95,7 @@ def _large(x: Operands, plan: Plan) -> Schedule:
 
 _SCHEDULES: dict[str, Callable[[Operands, Plan], Schedule]] = {
     "split_k": _split_k,
+    "medium": _medium,
     "large": _large,
     "tiled": tiled.schedule,
     "grouped": mixtures.schedule,

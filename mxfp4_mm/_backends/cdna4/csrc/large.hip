@@ -47,7 +47,7 @@ DEVICE void multiply(Sums& sums, const Operand& b, u32 b_byte, const Operand& a,
 
 // A workgroup has 32 rows for each wave. In a stage, each wave copies one tile of A to LDS, and
 // multiplies all those tiles by PAIRS pairs of fragments of its own, which go straight to registers.
-template <u32 ROWS, u32 COLUMNS, class Epilogue>
+template <u32 ROWS, u32 COLUMNS>
 struct Large {
   static constexpr u32 WAVES = ROWS / A_TILE_ROWS, PAIRS = COLUMNS / (WAVES * 2 * FRAG_N);
   static constexpr u32 FRAGS_M = ROWS / FRAG_M, THREADS = WAVES * WAVE;
@@ -57,7 +57,6 @@ struct Large {
   };
 
   const Problem p;  // whose A is the quantised one
-  const Epilogue epilogue;
   Memory& memory;
   const u32 lane = thread_index() % WAVE, wave = wave_index();
 
@@ -66,14 +65,14 @@ struct Large {
   const u32 tile = group_x() % DIES * ceil_div(tiles, DIES) + group_x() / DIES;
   const u32 row0 = tile % down * ROWS, pair0 = (tile / down * WAVES + wave) * PAIRS;
 
-  DEVICE void run() const {
+  template <class... Epilogues> DEVICE void run(Epilogues... epilogues) const {
     if (tile >= tiles) return;
     Sums sums[PAIRS][FRAGS_M][2] = {};
     main_loop(sums);
     const u32 pitch = p.n * BF16_BYTES;
     UNROLLED (u32 pair = 0; pair < PAIRS; ++pair) {
       const u32 column = (pair0 + pair) * 2 * FRAG_N;
-      for (auto& fragments : sums[pair]) epilogue(fragments, column, p.n, lane);
+      for (auto& fragments : sums[pair]) (epilogues(fragments, column, p.n, lane), ...);
       UNROLLED (u32 i = 0; i < FRAGS_M; ++i) {
         const u32 top = row0 + i * FRAG_M, rows = top < p.m ? least(p.m - top, FRAG_M) : 0;
         store<ONCE>({p.c + u64(top) * pitch, rows * pitch}, pitch, 0, column * BF16_BYTES,
@@ -141,5 +140,5 @@ template <class Kernel, class... More>
 __global__ __launch_bounds__(Kernel::THREADS, 2) void multiply_large(
     const char* a, const char* b, const char* scales, char* c, u32 m, u32 n, u32 k, More... more) {
   __shared__ typename Kernel::Memory memory;
-  Kernel{{a, b, scales, c, 0, m, n, k}, {more...}, memory}.run();
+  Kernel{{a, b, scales, c, 0, m, n, k}, memory}.run(more...);
 }

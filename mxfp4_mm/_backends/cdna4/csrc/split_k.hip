@@ -14,8 +14,8 @@ __global__ __launch_bounds__(Kernel::MOST_THREADS) void rotated_split_k(
   __shared__ typename Kernel::Memory memory;
   if (group_x() * pairs * 2 * FRAG_N >= n) return;
   const Kernel own{{a, b, scales, c, a_pitch, m, n, k},
-                   {pairs, split_k_tiles, splits, slots, scratch}, {more...}, memory};
-  if (own.wave >= QUANTISERS) return own.run();
+                   {pairs, split_k_tiles, splits, slots, scratch}, memory};
+  if (own.wave >= QUANTISERS) return own.run(more...);
   const Buffer rows{a + u64(own.row0) * a_pitch + own.k_tile0 * A_K_TILE_BYTES,
                     (own.rows - 1) * a_pitch + own.length * BF16_BYTES};
   auto start_of = [&](u32 row) { return row * a_pitch; };
