@@ -17,7 +17,10 @@ HIP = {
     "the other fragment's scale": ("SCALE_K_STRIDE + half", "SCALE_K_STRIDE + 1 - half"),
     "the even k-tile's scale": ("t % 2 * SCALE_K_STRIDE + ", ""),
     "B's scale cut to 7 bits": ("{codes[0], scales[0]}", "{codes[0], scales[0] & 127}"),
-    "A's scale not rounded up": ("(own, other) + ROUND_UP)", "(own, other) + 0)"),
+    "A's scale not rounded up": (
+        "(largest + ROUND_UP) >> FRACTION_BITS;",
+        "largest >> FRACTION_BITS;",
+    ),
     "A's scale from even values": ("halves.x > halves.y ? halves.x : halves.y", "halves.x"),
     "A's scale from half the block": ("SWAP_NEIGHBOURS = 0xB1", "SWAP_NEIGHBOURS = 0xE4"),
     "A's scale unclamped": ("__builtin_elementwise_max(exponent, FP4_EXPONENT + 1)", "exponent"),
