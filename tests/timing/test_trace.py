@@ -10,7 +10,7 @@ import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mxfp4_mm.gfx950 import Estimate
+from mxfp4_mm.gfx950 import Estimate, _executor
 from mxfp4_mm.gfx950._timing.patterns import Patterns
 
 
@@ -61,6 +61,21 @@ def test_the_die_with_the_most_work_is_the_one_replayed(chip):
 
 def test_work_late_in_a_large_launch_is_not_missed(chip):
     assert estimate_with(chip, 2100, 2053).kernel_microseconds > 20 * 0.5
+
+
+@triton.jit
+def all_work(x):
+    tl.store(x + tl.program_id(0), tl.load(x + tl.program_id(0)) + 1)
+
+
+def test_a_last_batch_that_misses_the_replayed_die_adds_no_workgroup_to_it(chip, monkeypatch):
+    times = []
+    for workgroups in 256, 255:  # in a batch
+        monkeypatch.setattr(_executor, "_BATCH_WAVES", workgroups * 16)
+        chip.launches.clear()
+        all_work[(256,)](torch.zeros(256), num_warps=16)
+        times.append(chip.estimate().microseconds)
+    assert times[0] == times[1]
 
 
 @triton.jit

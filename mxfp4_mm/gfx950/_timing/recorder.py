@@ -35,7 +35,7 @@ class Recorder(Observer):
         self._code = _code_of(self._program)
 
     def begin_launch(self) -> None:
-        self._die = 0
+        self._die, self._executed = 0, np.zeros(COMPUTE_UNITS)  # instructions so far
         self._workgroups: list[int] = []
         self._kept = {name: Growing(ARRAYS[name][1]) for name in _GROWING}
         self._atomics: Counter[int] = Counter()  # the whole chip's, by line
@@ -86,14 +86,15 @@ class Recorder(Observer):
         kept["waves"].extend(starts)
 
     def _choose_die(self) -> int:
-        """The die of the CU that executes most, if workgroup i is on CU i mod 256 and die i mod 8.
+        """The die of the CU that has run most, if workgroup i is on CU i mod 256 and die i mod 8.
 
         Each batch chooses, so that the others' records need not be kept. A change of die loses
         what its L2 holds, so it needs a clear reason.
         """
         waves, runs = self._runs.all()
         cus = self._workgroup_of[waves] % COMPUTE_UNITS
-        by_cu = np.bincount(cus, runs["end"] - runs["start"], COMPUTE_UNITS).reshape(-1, _DIES)
+        self._executed += np.bincount(cus, runs["end"] - runs["start"], COMPUTE_UNITS)
+        by_cu = self._executed.reshape(-1, _DIES)
         most = by_cu.max(axis=0)
         if not self._workgroups or most.max() > _CLEARLY_MORE * most[self._die]:
             self._die = int(np.lexsort((-by_cu.sum(axis=0), -most))[0])
