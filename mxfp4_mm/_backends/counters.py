@@ -1,4 +1,4 @@
-"""The counters of split-K kernels: zeros, which every launch leaves as it found them."""
+"""The counters through which workgroups cooperate: zeros, as every launch leaves them."""
 
 import threading
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .runtime import Runtime
 
-_GRAPH_WORDS = 1 << 20  # 4 MiB, for some hundreds of captured launches
+_GRAPH_WORDS = 1 << 20  # 4 MiB, for hundreds of captured launches on gfx950 and 10,000 on Hopper
 
 
 class Counters:
@@ -19,23 +19,27 @@ class Counters:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._lock = runtime, threading.Lock()
-        self._by_stream: dict[int, Tensor] = {}
+        self._by_stream: dict[int, tuple[int, int, Tensor]] = {}  # the address, words and memory
         self._for_graphs: Tensor | None = None
 
-    def take(self, stream: int, words: int) -> Tensor:
-        if self._runtime.is_capturing():
-            with self._lock:
-                if (reserve := self._for_graphs) is None or len(reserve) < words:
-                    return self._zeros(words)
-                self._for_graphs = reserve[words:]
-                return reserve[:words]
-        counters = self._by_stream.get(stream)
-        if counters is None or counters.numel() < words:
-            counters = self._by_stream[stream] = self._zeros(words)
-            with self._lock:
-                if self._for_graphs is None:
-                    self._for_graphs = self._zeros(_GRAPH_WORDS)
-        return counters
+    def take(self, stream: int, words: int) -> int:
+        """Their address, for a launch that comes before anything else is allocated."""
+        if stream and self._runtime.is_capturing():  # the default stream cannot be captured
+            return self._for_a_graph(words).data_ptr()
+        address, most, _ = self._by_stream.get(stream) or self._renewed(stream, words)
+        return address if words <= most else self._renewed(stream, words)[0]
 
-    def _zeros(self, words: int) -> Tensor:
-        return torch.zeros(words, dtype=torch.int32, device=self._runtime.device)
+    def _for_a_graph(self, words: int) -> Tensor:
+        with self._lock:
+            if (reserve := self._for_graphs) is None or len(reserve) < words:
+                return torch.zeros(words, dtype=torch.int32, device=self._runtime.device)
+            self._for_graphs = reserve[words:]
+            return reserve
+
+    def _renewed(self, stream: int, words: int) -> tuple[int, int, Tensor]:
+        with self._lock:
+            if self._for_graphs is None:
+                self._for_graphs = self._runtime.lasting_zeros(_GRAPH_WORDS)
+            memory = self._runtime.lasting_zeros(words)
+            own = self._by_stream[stream] = memory.data_ptr(), words, memory
+            return own

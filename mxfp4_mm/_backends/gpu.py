@@ -12,11 +12,12 @@ from .counters import Counters
 from .launcher import Launcher
 from .loader import Loader
 from .plan import Address, Backend, Kernel, Plan, Schedule
-from .repeats import ALIGNMENT, MOST_KEPT, Repeats, Start, Tensors, may_overlap
+from .repeats import ALIGNMENT, Repeats, Start, Tensors, may_overlap
 from .runtime import Runtime
 from .store import Store
 
 _MOST_CHOICES = 1 << 12  # that are remembered; a server has a new call with each new m
+_MOST_LAUNCHERS = 128  # for the long way; the short way keeps its own
 _MOST_GRID_ROWS = 1 << 18  # a grid is at most 65,535 workgroups high
 _LIKELY_ROWS = [size << power for power in range(2, 13) for size in (2, 3)]
 
@@ -27,7 +28,7 @@ class Gpu:
         self.store = Store(f"{runtime.name} {runtime.units}")
         self.loader, self._counters = Loader(runtime), Counters(runtime)
         self._chosen = functools.lru_cache(_MOST_CHOICES)(self._choose)
-        self._launcher = functools.lru_cache(MOST_KEPT)(self._new_launcher)
+        self._launcher = functools.lru_cache(_MOST_LAUNCHERS)(self._new_launcher)
         self._foreseen: set[Call] = set()
 
     def candidates(self, call: Call) -> list[Plan]:

@@ -16,8 +16,7 @@ from torch._C._dynamo.guards import TensorGuards
 from .runtime import Runtime
 
 ALIGNMENT = 16  # bytes, of what the kernels load and store
-# A server has a new key with each new m, and what is kept lengthens Python's garbage collections.
-MOST_KEPT = 1024
+_MOST_KEPT = 1024  # keys; a server has a new one with each new m
 _MOST_ALIKE = 16  # calls with one key
 
 Tensors = Sequence[Any]  # each a Tensor or None, and the last is where the result goes
@@ -29,6 +28,7 @@ _numel = Tensor.numel
 class _Table(threading.local):
     def __init__(self) -> None:
         self.repeats: dict[Hashable, list[_Repeat]] = {}
+        self.seen: set[int] = set()  # hashes of keys
 
 
 class Repeats:
@@ -52,7 +52,16 @@ class Repeats:
     def keep(
         self, options: Hashable, tensors: Tensors, c: Tensor, runtime: Runtime, launch: Start
     ) -> None:
-        """`launch` has just made `c` of these very tensors."""
+        """`launch` has just made `c` of these very tensors.
+
+        It is kept from a key's second call on. Keeping every m that comes by once would soon make
+        Python collect all its garbage, which stalls a server for a tenth of a second.
+        """
+        key, seen = (options, _numel(tensors[0]), _numel(tensors[1])), self._table.seen
+        if hash(key) not in seen:
+            if len(seen) >= _MOST_KEPT:
+                seen.clear()
+            return seen.add(hash(key))
         absent = [index for index, x in enumerate(tensors) if x is None]
         present = itemgetter(*(index for index, x in enumerate(tensors) if x is not None))
         # As in compiled code, this compares types, devices, shapes, strides and dispatch keys. The
@@ -85,9 +94,8 @@ class Repeats:
                 torch.autograd.graph.increment_version(c)  # torch cannot see a kernel's write
             return c
 
-        if len(table := self._table.repeats) >= MOST_KEPT:
+        if len(table := self._table.repeats) >= _MOST_KEPT:
             table.clear()
-        key = options, _numel(tensors[0]), _numel(tensors[1])
         table[key] = [repeat, *table.get(key, [])[: _MOST_ALIKE - 1]]
 
 

@@ -4,6 +4,7 @@ import random
 import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from ctypes import c_void_p
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from .plan import Kernel, Launch
 
+TENSOR_MAP_BYTES = 128
 _FILL_VALUES = 1 << 27  # as fp32, twice the largest cache
 
 
@@ -34,6 +36,7 @@ class Runtime(ABC):
         # Each call runs these, and their public forms take several times as long.
         self.current_device: Callable[[], int] = torch._C._cuda_getDevice
         self.current_stream: Callable[[int], int] = torch._C._cuda_getCurrentRawStream
+        self.is_capturing: Callable[[], bool] = torch._C._cuda_isCurrentStreamCapturing
         guards: Any = torch._C._dynamo.guards
         self.empty: Callable[..., Tensor] = guards._empty_strided_cuda
         self.allocate: Callable[[int, int], int] = torch._C._cuda_cudaCachingAllocator_raw_alloc
@@ -43,8 +46,16 @@ class Runtime(ABC):
         """Within the block, this thread's driver calls go to this GPU."""
         return torch.cuda.device(self.device)
 
-    def is_capturing(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
+    def lasting_zeros(self, words: int) -> Tensor:
+        """From another thread, as this one's memory may be a graph's, which must not outlast it."""
+        stream = torch.cuda.current_stream(self.device)
+
+        def zeros() -> Tensor:
+            with self.selected(), torch.cuda.stream(stream):
+                return torch.zeros(words, dtype=torch.int32, device=self.device)
+
+        with ThreadPoolExecutor(1) as other:
+            return other.submit(zeros).result()
 
     @abstractmethod
     def load(self, kernel: Kernel) -> c_void_p:

@@ -1,5 +1,6 @@
 """The short way, on CPU tensors, with a launcher that only notes its addresses."""
 
+import gc
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -38,7 +39,11 @@ class Kept:
         self.tensors = {"a": a, "b": b, "scales": scales, "bias": bf16(N), "out": out}
         self.repeats, self.launches = Repeats(), []
         tensors = [*self.tensors.values()]
-        self.repeats.keep("options", tensors, bf16(M, N), RUNTIME, self.launches.append)
+        self.keep("options", tensors)
+
+    def keep(self, options, tensors, times=2):
+        for _ in range(times):
+            self.repeats.keep(options, tensors, bf16(M, N), RUNTIME, self.launches.append)
 
     def __call__(self, options="options", **changes):
         return self.repeats.run(options, [*(self.tensors | changes).values()])
@@ -52,6 +57,16 @@ def test_a_call_gets_its_own_addresses():
     assert kept.launches == [[x.data_ptr() for x in (a, b, scales, bias, c)]]
     kept.repeats.forget()
     assert kept() is None
+
+
+def test_sizes_that_come_by_once_leave_no_garbage_and_push_nothing_out():
+    kept = Kept()
+    tensors, before = [*kept.tensors.values()], len(gc.get_objects())
+    for options in range(5000):
+        kept.keep(options, tensors, times=1)
+    assert len(gc.get_objects()) < before + 100
+    assert kept(options) is None
+    assert kept() is not None
 
 
 def test_out_is_returned_and_counts_as_written():
@@ -84,7 +99,7 @@ def test_unusual_arguments_go_the_long_way():
 def test_whatever_watches_ops_sees_the_long_way(monkeypatch):
     kept, taken = Kept(), []
     tensors, gemm_like = [*kept.tensors.values()], operation.Operation((), None, None)
-    kept.repeats.keep((gemm_like, ()), tensors, bf16(M, N), RUNTIME, kept.launches.append)
+    kept.keep((gemm_like, ()), tensors)
     monkeypatch.setattr(operation, "real_repeats", kept.repeats)
 
     def call(x=None):
@@ -102,7 +117,7 @@ def test_whatever_watches_ops_sees_the_long_way(monkeypatch):
 def test_a_tensor_that_needs_a_gradient_goes_the_short_way_only_without_grad_mode():
     kept, bias = Kept(), bf16(N, requires_grad=True)
     tensors = [*(kept.tensors | {"bias": bias}).values()]
-    kept.repeats.keep("options", tensors, bf16(M, N), RUNTIME, kept.launches.append)
+    kept.keep("options", tensors)
     assert kept(bias=bias) is None
     with torch.no_grad():
         assert kept(bias=bias) is not None
@@ -111,6 +126,13 @@ def test_a_tensor_that_needs_a_gradient_goes_the_short_way_only_without_grad_mod
 @pytest.mark.parametrize("k", [512, 8192], ids=["whole", "split"])
 def test_a_repeated_gemm_takes_it_on_either_chip(device, monkeypatch, k):
     a, *weights = ones(4, 64, k, device)
-    gemm(a, *weights)
+    gemm(a, *weights), gemm(a, *weights)
     monkeypatch.delattr(Gpu, "run")
     assert gemm(2 * a, *(x.clone() for x in weights)).unique().tolist() == [2 * k]
+
+
+def test_layers_of_one_shape_that_take_turns_each_get_their_own_weights(device):
+    a, codes, scales = ones(4, 64, 512, device)
+    layers, out = [(codes, scales + power) for power in range(3)], a.new_empty(4, 64)
+    results = [gemm(a, *weights, out=out).unique().item() for weights in layers * 3]
+    assert results == [512, 1024, 2048] * 3

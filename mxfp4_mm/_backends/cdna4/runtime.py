@@ -66,7 +66,7 @@ class EmulatedHip(Hip):
         self.device, self.index, self.name = device, driver.get_current_device(), "virtual MI355X"
         self.units = driver.utils.get_device_properties(self.index)["multiprocessor_count"]
         self.current_device = driver.get_current_device
-        self.current_stream = driver.get_current_stream
+        self.current_stream, self.is_capturing = driver.get_current_stream, self._is_capturing
         self.empty = lambda shape, _, dtype: torch.empty(shape, dtype=dtype, device=device)
         self._scratch: dict[int, torch.Tensor] = {}
         self.allocate, self.free = self._allocate, self._scratch.pop
@@ -83,10 +83,13 @@ class EmulatedHip(Hip):
     def selected(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def is_capturing(self) -> bool:
+    def _is_capturing(self) -> bool:
         stream = c_void_p(self.current_stream(self.index))
         self._call("hipStreamIsCapturing", stream, byref(status := c_int()))
         return bool(status.value)
+
+    def lasting_zeros(self, words: int) -> torch.Tensor:
+        return torch.zeros(words, dtype=torch.int32, device=self.device)
 
     def cold_times(self, calls: Sequence[Callable[[], object]], runs: int = 1) -> list[float]:
         benchmark = self._triton.get_benchmarker()

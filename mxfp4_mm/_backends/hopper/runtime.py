@@ -12,7 +12,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from ..compiler import Compiler
 from ..plan import Kernel, Launch
-from ..runtime import Runtime, Starter
+from ..runtime import TENSOR_MAP_BYTES, Runtime, Starter
 
 # From cuda.h.
 _RELAXED_CAPTURE = 2
@@ -20,8 +20,8 @@ _MOST_THREADS, _MOST_DYNAMIC_SHARED = 0, 8  # attributes of a function
 _STATIC_SHARED, _SHARED_OPT_IN = 1, 97  # of a function, and of a device
 _CLUSTER, _DEPENDENT_LAUNCH = 4, 6  # attributes of a launch
 _UINT32, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 2, 3, 2  # of a tensor map
-_MAP_BYTES, _SWIZZLED_WORDS = 128, 32
-_MOST_MAPS = 1024  # shapes that are remembered, and addresses for each
+_SWIZZLED_WORDS = 32
+_MOST_SHAPES, _MOST_MAPS = 128, 1024  # that are remembered; the maps, of each shape
 
 
 class _Attribute(ctypes.Structure):
@@ -46,7 +46,7 @@ class Cuda(Runtime):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._compiler, self._driver = nvrtc(), ctypes.CDLL("libcuda.so.1")
-        self._encoders = functools.lru_cache(_MOST_MAPS)(self._encoder)
+        self._encoders = functools.lru_cache(_MOST_SHAPES)(self._encoder)
         self._context, self._most_shared = c_void_p(), c_int()
         self._call("cuDevicePrimaryCtxRetain", byref(self._context), self.index)
         self._call("cuDeviceGetAttribute", byref(self._most_shared), _SHARED_OPT_IN, self.index)
@@ -99,11 +99,11 @@ class Cuda(Runtime):
 
         @functools.lru_cache(_MOST_MAPS)  # weights stay, and torch's allocator repeats itself
         def encode(address: int) -> bytes:
-            memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
-            start = -ctypes.addressof(memory) % _MAP_BYTES
+            memory = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
+            start = -ctypes.addressof(memory) % TENSOR_MAP_BYTES
             place = byref(memory, start)
             self._call("cuTensorMapEncodeTiled", place, _UINT32, 3, c_void_p(address), *settings)
-            return memory.raw[start : start + _MAP_BYTES]
+            return memory.raw[start : start + TENSOR_MAP_BYTES]
 
         return encode
 
