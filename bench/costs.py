@@ -102,10 +102,8 @@ def worth_timing(call: Call) -> list[Plan]:
 
 
 def works_of(plan: Plan, call: Call) -> list[costs.Work]:
-    works = [costs.work_of(plan, call, UNITS)]
-    if plan.then and call.mixture:
-        works.append(costs.work_of(plan.then, call.mixture.down._replace(m=call.m), UNITS))
-    return works
+    parts = zip((plan, plan.then), costs.products_of(call), strict=False)
+    return [costs.work_of(own, product, UNITS) for own, product in parts if own]
 
 
 def measure() -> Times:
@@ -137,7 +135,8 @@ def _fit_one(works: np.ndarray, measured: np.ndarray, weights: np.ndarray) -> co
 
     start = [5.0] + [0.3] * (len(costs.Costs._fields) - 1)
     found = least_squares(errors, start, bounds=(0, np.inf), loss="soft_l1", f_scale=0.03)
-    return costs.Costs(*(round(value, 3) for value in found.x.tolist()))
+    matters = found.jac.any(0)  # the others are still as they started
+    return costs.Costs(*(round(value, 3) for value in (found.x * matters).tolist()))
 
 
 def regrets(times: Times, fitted: dict[str, costs.Costs]) -> list[float]:

@@ -31,12 +31,15 @@ dense(
 )
 many_tiles = [Plan(kernel, 64, 128, (1,)) for kernel in ("pipelined_bf16", "pipelined_fp8")]
 dense(Call(26000, 16, 320), many_tiles)
+for plan in Plan("pipelined_all", 80, 128, (1,)), Plan("pipelined_all", 96, 192, (1,), 2):
+    dense(Call(700, 2192, 1344), [plan])  # on spare warps, in two bands
 for plan in TRITON_KERNELS:
     submission.run(plan, *trial_inputs(Call(19, 80, 1856), "cuda"))
 for m, width in (3, 32), (40, 64), (600, 128):
     matrix = torch.eye(width, device="cuda")
     mxfp4_mm.gemm(*trial_inputs(Call(m, 80, 384), "cuda"), rotation=matrix)
-for plan in Plan("warp_split", 16, 32, (8, 2)), Plan("warpgroup", 16, 64, splits=2):
+few = Plan("pipelined_each", 16, 128, (1,))
+for plan in Plan("warp_split", 16, 32, (8, 2)), Plan("warpgroup", 16, 64, splits=2), few:
     forced(plan, *trial_inputs(Call(19, 80, 1856), "cuda"), None, torch.eye(32, device="cuda"))
 
 weights, _ = stacked(4, 80, 320)

@@ -5,6 +5,8 @@ import torch
 
 import mxfp4_mm
 from mxfp4_mm._backends import hopper, sources
+from mxfp4_mm._backends.call import Call
+from mxfp4_mm._backends.hopper import preparers
 from mxfp4_mm._backends.plan import Address, Plan
 from mxfp4_mm._ops import Gate, dense, gradients, grouped, mixture
 from tests.backends.support import assert_same, integers
@@ -15,6 +17,7 @@ pytestmark = pytest.mark.slow
 UNITS = 3  # so few that a block of the pipelined kernel has several tiles
 WARP_SPLIT, WARPGROUP = Plan("warp_split", 8, 32, (8, 4)), Plan("warpgroup", 16, 64, splits=3)
 PIPELINED = Plan("pipelined_bf16", 16, 128, (2,))
+BY_EACH, BY_ALL = (Plan(kernel, 16, 128, (1,)) for kernel in ("pipelined_each", "pipelined_all"))
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +59,11 @@ def check(operation, plan, tensors, options):
         (Plan("warpgroup", 32, 128, splits=2), (19, 80, 448), "bf16", 1),
         (PIPELINED._replace(options=(1,)), (19, 272, 320), "mxfp4", 2.0**20),
         (Plan("pipelined_bf16", 64, 128, (1,), 3), (40, 80, 1088), "bf16", 1),
-        (Plan("pipelined_bf16", 128, 192, (1,)), (131, 80, 832), "mxfp4", 1),
+        (BY_ALL, (21, 272, 704), "bf16", 1),
+        (Plan("pipelined_all", 128, 192, (1,)), (131, 80, 832), "mxfp4", 1),
+        (Plan("pipelined_all", 80, 128, (1,), 2), (19, 80, 2112), "mxfp4", 1),
+        (BY_EACH, (19, 272, 1216), "mxfp4", 2.0**20),
+        (Plan("pipelined_each", 64, 192, (1,), 2), (43, 80, 832), "bf16", 1),
     ],
     ids=str,
 )
@@ -66,6 +73,16 @@ def test_a_product_with_a_bias(plan, shape, activations, size):
     check(dense.OPERATION, plan, tensors, (activations, True))
 
 
+def test_spare_warps_prepare_later_bands_though_no_other_block_is_running(monkeypatch):
+    """The interpreter runs one block at a time. The last tile starts in the band before its own."""
+    monkeypatch.setattr(preparers, "_LOWEST_WITH_SPARE", 16)  # a real tile would take a minute
+    monkeypatch.setitem(preparers._WORK_PER_CHUNK, "bf16", 1)
+    m, n, k = 133, 16, 576
+    chunks, head = preparers.chunks_and_head(Call(m, n, k, "bf16"), BY_ALL, UNITS)
+    assert head.places < chunks.band_places < chunks.places
+    check(dense.OPERATION, BY_ALL, (rows(m, k), *weights(n, k), None, None), ("bf16", True))
+
+
 @pytest.mark.parametrize(
     ("plan", "matrix"),
     [
@@ -73,9 +90,11 @@ def test_a_product_with_a_bias(plan, shape, activations, size):
         (WARP_SPLIT, lambda: torch.ones(32, 32).put_(torch.tensor(1023), torch.tensor(601.0))),
         (WARPGROUP, lambda: torch.randint(-600, 600, (32, 32)).float()),
         (WARPGROUP, lambda: integers(3, 32, 32)),
+        (BY_ALL, lambda: integers(3, 32, 32)),
+        (BY_EACH, lambda: torch.randint(-600, 600, (32, 32)).float()),
         (PIPELINED, lambda: torch.randint(-600, 600, (128, 128)).float()),
     ],
-    ids=["signs", "nearly signs", "float32", "bfloat16", "wide"],
+    ids=["signs", "nearly signs", "float32", "bfloat16", "by all", "by each", "wide"],
 )
 def test_a_rotation(plan, matrix):
     tensors = rows(5, 640), *weights(32, 640), None, matrix()
@@ -117,9 +136,10 @@ def test_a_layer_of_experts(plan, tokens, interleaved):
         (WARP_SPLIT, "+ lane_row(lane), p.m - 1)", "+ lane_row(lane), p.m)", "outside"),
         (PIPELINED, "      await_filled();", "", "Tensor-likes|changed while|before its copies"),
         (WARPGROUP, '"griddepcontrol.wait;"', '""', "before the wait"),
-        (PIPELINED, "filled.expect(2)", "filled.expect(3)", "deadlock"),
+        (PIPELINED, "filled.expect(1 +", "filled.expect(2 +", "deadlock"),
+        (BY_ALL, "shares + blocks() - 1; }", "shares + blocks(); }", "counters"),
     ],
-    ids=["stray row", "early read of a stage", "early read of an input", "deadlock"],
+    ids=["stray row", "early read of a stage", "early read of an input", "deadlock", "count"],
 )
 def test_the_interpreter_finds_a_planted_bug(monkeypatch, plan, line, planted, finding):
     headers_of = sources.headers_of

@@ -22,6 +22,7 @@ from tests.library import test_experts
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 
 SHAPES = [(1, 16, 64), (83, 304, 1856), (411, 1072, 2368), (2000, 4112, 320)]
+SHAPES += [(1700, 3088, 1344)]  # spare warps prepare most of A, in more than one band
 SHAPES += [(19, 80, 512), (19, 80, 2048)]  # each warp of `warp_split` has one slice
 W4A4, W4A16, FP8 = ("mxfp4", True), ("bf16", True), ("mxfp4", False)
 
@@ -127,7 +128,7 @@ def test_fp8_plans_are_as_close_as_one_rounding_to_bf16(factor):
 def test_more_rows_than_one_grid_holds():
     a, *weights = trial_inputs(Call(2**20 + 5, 16, 64), "cuda")
     expected = exact_gemm(a, *weights)
-    tall = (Plan(kernel, 192, 128, (1,)) for kernel in ("pipelined_bf16", "pipelined_fp8"))
+    tall = (Plan(kernel, 192, 128, (1,)) for kernel in ("pipelined_all", "pipelined_fp8"))
     for plan in Plan("warp_split", 8, 16, (8, 4)), Plan("pipelined_bf16", 16, 128, (1,)), *tall:
         assert_same(forced(plan, a, *weights), expected, plan)
 

@@ -29,13 +29,22 @@ def test_only_inexact_calls_get_fp8_and_all_get_a_plan_that_needs_no_memory(opti
         ((16, 2112, 7168), "warpgroup 16x192, 8 splits"),
         ((64, 7168, 2048), "warpgroup 64x128, 2 splits"),
         ((256, 3072, 1536), "warpgroup 64x192, 2 splits"),
-        ((128, 4608, 7168), "pipelined_bf16 128x128, 1, 3 splits"),
-        ((384, 14336, 4096), "pipelined_bf16 192x128, 1"),
+        ((128, 4608, 7168), "pipelined_all 128x128, 1, 3 splits"),
+        ((384, 14336, 4096), "pipelined_all 192x128, 1"),
     ],
     ids=str,
 )
 def test_the_default_is_the_plan_that_measured_fastest_on_an_h100(shape, plan):
     assert str(candidates(Call(*shape), 132)[0]) == plan
+
+
+@pytest.mark.parametrize("activations", ["mxfp4", "bf16"])
+def test_a_usual_layers_product_is_one_launch(activations):
+    """A second one would cost the caller's thread 4 us more."""
+    for m, n, k in itertools.product([1, 40, 300, 2000, 9000], [3072, 14336], [1024, 14336]):
+        call = Call(m, n, k, activations)
+        plan = candidates(call, 132)[0]
+        assert len(schedule(call, plan, 132, Address("a"), Address("c")).launches) == 1, call
 
 
 def test_a_part_of_a_gpu_gets_plans_too():

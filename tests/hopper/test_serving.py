@@ -1,5 +1,6 @@
 """What a server needs of `gemm`: no waits, little memory, and the same bits in every process."""
 
+import functools
 import subprocess
 import sys
 from contextlib import suppress
@@ -9,9 +10,13 @@ import pytest
 import torch
 
 import mxfp4_mm
+from bench._measure import graphed
 from mxfp4_mm import gemm
+from mxfp4_mm._backends.call import Call
 from mxfp4_mm._backends.gpu import Gpu
 from mxfp4_mm._backends.plan import Plan
+from mxfp4_mm._backends.tuner import trial_inputs
+from mxfp4_mm._exact import exact_gemm
 from tests.backends.support import forced
 from tests.kernels.support import ones
 
@@ -37,13 +42,15 @@ def test_no_new_m_waits_for_the_gpu(hopper, options):
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("m", [3, 96, 3000])
-def test_memory_beyond_c_is_at_most_a_copy_of_a(m, options):
+def test_memory_beyond_c_is_a_copy_of_a_and_a_few_counts(m, options):
     a, *weights = ones(m, 3584, 18944, "cuda")
+    gemm(a, *weights, **options)  # the first call on a stream makes its counters
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     for _ in range(2):
         size = gemm(a, *weights, **options).nbytes
-    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= size + a.nbytes
+    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
+    assert peak - before <= size + a.nbytes + 4096
     assert torch.cuda.memory_stats()["requested_bytes.all.current"] == before
 
 
@@ -122,11 +129,21 @@ print(*values, torch.cuda.memory_reserved() - before)
     assert int(reserved) < 32 * MIB
 
 
+def test_the_first_counters_do_not_come_from_a_compiled_graphs_memory():
+    """They outlast it, which torch would report as an error."""
+    program = """
+inputs = ones(512, 2880, 2880, "cuda")
+compiled = torch.compile(lambda *inputs: mxfp4_mm.gemm(*inputs), mode="reduce-overhead")
+print(*{compiled(*inputs).unique().item() for _ in range(3)})
+"""
+    assert in_new_process(program) == ["2880.0"]
+
+
 def test_a_repeated_call_reads_its_own_arguments():
-    """The second call with the same shapes takes a shortcut past the checks."""
+    """The third call with the same shapes takes a shortcut past the checks."""
     a, *weights = ones(4, 64, 512, "cuda")
     bias = torch.full((64,), 4.0, device="cuda").bfloat16()
-    gemm(a, *weights)
+    gemm(a, *weights), gemm(a, *weights)
     unaligned = torch.cat([a.flatten()[:1], 2 * a.flatten()])[1:].view_as(a)
     assert gemm(unaligned, *weights).unique().tolist() == [1024]
     assert gemm(3 * a, *weights, bias=4 * bias).unique().tolist() == [1552]
@@ -137,10 +154,10 @@ def test_a_repeated_call_reads_its_own_arguments():
         gemm(a, *weights, out=a.new_empty(64, 4))
 
 
-@pytest.mark.parametrize("m", [4, 1000], ids=["one launch", "two launches"])
+@pytest.mark.parametrize("m", [4, 1000], ids=["no scratch", "scratch"])
 def test_a_repeated_call_skips_the_long_way_and_follows_the_stream(m, monkeypatch):
     a, *weights = ones(m, 4096, 2048, "cuda")
-    gemm(a, *weights)
+    gemm(a, *weights), gemm(a, *weights)
     torch.ops.mxfp4_mm.gemm(a, *weights)
     monkeypatch.delattr(Gpu, "run")
     for value, stream in enumerate([torch.cuda.Stream(), torch.cuda.default_stream()] * 2):
@@ -149,6 +166,29 @@ def test_a_repeated_call_skips_the_long_way_and_follows_the_stream(m, monkeypatc
             a.fill_(value)
             results = gemm(a, *weights), torch.ops.mxfp4_mm.gemm(a, *weights)
             assert torch.stack(results).unique().tolist() == [2048 * value]
+
+
+@pytest.mark.parametrize("in_graphs", [False, True])
+def test_products_whose_blocks_wait_for_each_other_can_share_the_gpu(in_graphs):
+    """Each stream's sizes and priority differ, so a product often has only part of the chip."""
+    inputs = [trial_inputs(Call(m, 3088, 2368), "cuda") for m in (300, 700, 1700, 2500)]
+    expected = [exact_gemm(*own) for own in inputs]
+    wrong = torch.zeros(len(inputs), device="cuda")
+
+    def count_wrong(index):
+        a, *weights = inputs[index]
+        for sign in (1, -1) * 50:  # or else an earlier call's scratch would be right
+            wrong[index] += gemm(sign * a, *weights).ne(sign * expected[index]).any()
+
+    works = [functools.partial(count_wrong, index) for index in range(len(inputs))]
+    works = [*map(graphed, works)] if in_graphs else works
+    torch.cuda.synchronize()
+    for index, work in enumerate(works):
+        with torch.cuda.stream(torch.cuda.Stream(priority=-index)):
+            torch.cuda._sleep(200_000_000)
+            work()
+    torch.cuda.synchronize()
+    assert not wrong.any()
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)

@@ -30,6 +30,12 @@ def tile_macros(call: Call, plan: Plan) -> dict[str, int | str]:
     return {**sizes, **prologue_macros(call), **epilogue_macros(call)}
 
 
+def divided(call: Call, plan: Plan) -> tuple[int, int]:
+    """The k-tiles of a split, and how many splits have any."""
+    k_tiles = cdiv(call.k, K_TILE * plan.splits)
+    return k_tiles, cdiv(call.k, K_TILE * k_tiles)
+
+
 def warp_split(
     x: Operands, plan: Plan, down: int, scheduler: tuple[Scalar, ...] = (), **macros: int | str
 ) -> Launch:

@@ -1,4 +1,4 @@
-"""The launch of the pipelined kernel, and those that prepare its A."""
+"""The launch of the pipelined kernel, and those that may prepare its A."""
 
 import torch
 
@@ -13,16 +13,20 @@ from .launches import (
     K_TILE,
     SCALE_TILE_BYTES,
     WARP,
+    divided,
     epilogue_macros,
     kernel_in,
     prologue_macros,
     threads_of,
 )
+from .preparers import Preparers
 
 (_LINE_BYTES,) = constants("hopper/csrc/tma.cuh", "LINE_BYTES")
 (_K_TILE_JOBS,) = constants("hopper/csrc/prepare.cuh", "K_TILE_JOBS")
 (_MOST_FP8_THREADS,) = constants("hopper/csrc/prepare_fp8.cu", "MOST_THREADS")
 _WORD, _ROW_TILE_BYTES = 4, 16
+_EARLIER_LAUNCH = Preparers()
+_FILES = dict.fromkeys(("pipelined_each", "pipelined_all"), "pipelined_bf16")
 
 
 class RowTiles:
@@ -72,13 +76,14 @@ def product(
     x: Operands,
     plan: Plan,
     units: int,
-    operand: Address,
+    operand: Address | None,
     *,
+    preparers: Preparers = _EARLIER_LAUNCH,
     row_tiles: RowTiles | None = None,
     is_listed: bool = False,
     loop_arguments: tuple[Scalar, ...] = (),
 ) -> Launch:
-    """`operand` is the prepared A, or for a transposed product A itself."""
+    """`operand` is where the prepared A will be. Without one, TMA copies A itself."""
     call, (resident,) = x.call, plan.options
     across, down = cdiv(call.n, plan.columns), cdiv(call.m, plan.rows)
     scheduler: tuple[Scalar, ...] = across, down
@@ -86,22 +91,26 @@ def product(
     if row_tiles:
         down, box_rows = row_tiles.room, 32 if plan.rows >= 96 else 16
         scheduler = row_tiles.address, across, down, int(is_listed)
-    k_tiles = cdiv(call.k, K_TILE * plan.splits)
-    splits, tiles = cdiv(call.k, K_TILE * k_tiles), across * down  # no split may be empty
-    width = call.k * BF16_BYTES if call.transposed else operand_pitch(call, plan)
+    (k_tiles, splits), tiles = divided(call, plan), across * down
+    width = operand_pitch(call, plan) if operand else call.k * BF16_BYTES
+    height = box_rows if row_tiles else min(box_rows, call.m)
+    prologue = prologue_macros(
+        call._replace(rotation=None) if preparers == _EARLIER_LAUNCH else call
+    )
     maps = (
-        _rows(operand, width, call.m, call.a_pitch if call.transposed else width, box_rows),
+        _rows(operand or x.a, width, call.m, width if operand else call.a_pitch, height),
         *_weight_maps(x, plan),
         _rows(x.c, call.n * BF16_BYTES, call.m, call.n * BF16_BYTES, plan.rows),
     )
     return Launch(
         kernel(
-            f"hopper/csrc/{plan.kernel}.cu", "pipelined", ROWS=plan.rows, COLUMNS=plan.columns,
+            f"hopper/csrc/{_FILES.get(plan.kernel, plan.kernel)}.cu", "pipelined",
+            ROWS=plan.rows, COLUMNS=plan.columns,
             RESIDENT=resident, BOX_ROWS=box_rows, Scheduler="Grouped" if row_tiles else "Dense",
-            **epilogue_macros(call),
+            Preparers=preparers.name, **prologue | epilogue_macros(call),
         ),
         (tiles if splits > 1 else min(tiles, units * int(resident)), 1, splits),
-        (*maps, x.problem, scheduler, x.bias, loop_arguments, k_tiles),
+        (*maps, x.problem, scheduler, x.bias, preparers.argument, loop_arguments, k_tiles),
     )  # fmt: skip
 
 

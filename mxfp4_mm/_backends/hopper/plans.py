@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ..call import FUSED_ROTATIONS, Call
 from ..plan import Plan, cdiv
 from ..sources import constants
-from .costs import cost_of, tiles_of
+from .costs import cost_of, products_of, tiles_of
 from .launches import K_TILE, SLICE
 
 _MOST_SPLITS, _MOST_GROUPED_SPLIT_ROWS = constants(
@@ -32,9 +32,9 @@ _WARP_SPLIT = _plans(
     *((16, 32, 8, 2), (16, 48, 8, 2), (16, 32, 16, 1), (16, 48, 16, 1)),
 )
 _BY_PAIR = _plans(
-    "warp_split_experts",
-    *((8, 32, 4, 8), (8, 32, 8, 4), (8, 32, 16, 2), (8, 32, 32, 1), (8, 64, 4, 6), (8, 64, 8, 3)),
+    "warp_split_experts", *((8, 32, 8, 4), (8, 64, 8, 3), (8, 32, 16, 2), (8, 32, 32, 1))
 )
+_ONLY_SECOND = _BY_PAIR[:2]  # a first product has no time to fetch ahead, and needs more warps
 _MOST_PAIRS = 64  # that are worth a pass over their expert's weights each
 _WARPGROUP = _plans(
     "warpgroup",
@@ -45,7 +45,13 @@ _TALL = [(rows, 128, 1) for rows in range(64, 193, 16)]
 _LOW = (16, 128, 1), (32, 128, 1)
 _CROWDED = (16, 64, 4), (32, 64, 3), (16, 128, 2), (32, 128, 2)  # these need many tiles
 _WIDE = [(rows, 192, 1) for rows in (16, 32, 64, 96, 128)]
-_PIPELINED = _plans("pipelined_bf16", *_LOW, *_TALL, *_WIDE, (16, 256, 1), (32, 256, 1))
+_WIDEST = (16, 256, 1), (32, 256, 1)
+_PREPARED = _plans("pipelined_bf16", *_LOW, *_TALL, *_WIDE, *_WIDEST)
+_BY_ALL = _plans("pipelined_all", *_LOW, *_TALL, *_WIDE, *_WIDEST)
+_BY_EACH = _plans("pipelined_each", *_LOW, _TALL[0], *_WIDE[:3])
+_MOST_ROUNDED_BY_EACH = 16  # rows; more are better rounded once, for all blocks
+_LOWEST_PREPARED = 96  # rows; unless A is rotated, a launch of its own pays only if it is large
+_WITHOUT_SCRATCH = "warp_split", "warpgroup", "pipelined_each"
 _RAGGED_TALL = [it for it in _TALL if it[0] % 64 == 0]  # a ragged tile is only as high as its rows
 _GROUPED = _plans("pipelined_bf16", *_CROWDED, *_LOW, *_RAGGED_TALL, *_WIDE[:3], _WIDE[-1])
 _FP8 = _plans("pipelined_fp8", *_TALL)
@@ -69,17 +75,23 @@ def _variants(call: Call, in_layer: bool = False) -> list[Plan]:
         return _GROUPED_TRANSPOSED if call.experts else _TRANSPOSED
     if call.experts:
         return _BY_PAIR * (in_layer and width <= SLICE) + _GROUPED
-    in_one_launch = [it for it in _WARP_SPLIT + _WARPGROUP if _has_registers(it, width)]
-    return in_one_launch + _PIPELINED + _FP8 * (not call.exact and not width)
+    is_plain = call.activations == "bf16" and not width
+    by_each = [it for it in _BY_EACH if is_plain or it.rows <= _MOST_ROUNDED_BY_EACH]
+    in_one_launch = _WARP_SPLIT + _WARPGROUP + by_each + _BY_ALL
+    in_two = [it for it in _PREPARED if width or it.rows >= _LOWEST_PREPARED]
+    in_two += _FP8 * (not call.exact and not width)
+    return [it for it in in_one_launch if _has_registers(it, width)] + in_two
 
 
 def _has_registers(plan: Plan, rotation_width: int) -> bool:
-    """These kernels rotate A inside their main loops."""
+    """These kernels rotate A themselves."""
     if not rotation_width:
         return True
     is_narrowest = rotation_width == FUSED_ROTATIONS[0]
     if plan.kernel == "warp_split":
         return is_narrowest and math.prod(map(int, plan.options)) <= _MOST_ROTATING_WARPS
+    if plan.kernel.startswith("pipelined"):
+        return is_narrowest and plan.columns <= (192 if plan.kernel == "pipelined_all" else 128)
     return plan.rows * plan.columns <= (64 * 128 if is_narrowest else 32 * 128)
 
 
@@ -104,14 +116,13 @@ def sensible(call: Call, units: int) -> dict[Plan, float]:
     cost = functools.partial(cost_of, units=units)
     if not call.mixture:
         return {plan: cost(plan, call) for plan in _of_product(call, units)}
-    up, down = call._replace(mixture=None), call.mixture.down._replace(m=call.m)
     firsts, seconds = (
-        {it: cost(it, own) for it in _of_product(own, units, True)} for own in (up, down)
+        {it: cost(it, own) for it in _of_product(own, units, True)} for own in products_of(call)
     )
     return {
         first._replace(then=second): firsts[first] + seconds[second]
         for first, second in itertools.product(firsts, seconds)
-        if first.rows == second.rows
+        if first.rows == second.rows and first not in _ONLY_SECOND
     }
 
 
@@ -120,5 +131,5 @@ def candidates(call: Call, units: int) -> list[Plan]:
     costs = sensible(call._replace(m=max(call.m, 1)), units)
     ranked = sorted(costs, key=costs.__getitem__)
     close = [plan for plan in ranked[:_MOST_CLOSE] if costs[plan] < _CLOSE * costs[ranked[0]]]
-    without_scratch = [plan for plan in ranked if plan.kernel in ("warp_split", "warpgroup")]
+    without_scratch = [plan for plan in ranked if plan.kernel in _WITHOUT_SCRATCH]
     return [*dict.fromkeys(close + without_scratch[:1])]

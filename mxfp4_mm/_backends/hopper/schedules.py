@@ -6,10 +6,10 @@ import torch
 
 from ..call import Call
 from ..plan import Address, Launch, Operands, Plan, Schedule, Scratch, cdiv
-from . import mixtures, pipelined
+from . import mixtures, pipelined, preparers
 from .launches import (
     FRAG_N,
-    K_TILE,
+    divided,
     kernel_in,
     tile_macros,
     warp_split,
@@ -19,7 +19,9 @@ from .launches import (
 def schedule(call: Call, plan: Plan, units: int, a: Address, c: Address) -> Schedule:
     scratch = Scratch()
     make = (mixtures.LAUNCHES if call.mixture else _LAUNCHES)[plan.kernel]
-    return Schedule(make(Operands(call, a, c), plan, units, scratch), scratch.bytes)
+    launches = make(Operands(call, a, c), plan, units, scratch)
+    has_counters = plan.kernel == "pipelined_all"
+    return Schedule(launches, scratch.bytes, has_counters * preparers.COUNTER_WORDS)
 
 
 def _warp_split(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Launch]:
@@ -27,9 +29,7 @@ def _warp_split(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[L
 
 
 def _warpgroup(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Launch]:
-    call = x.call
-    k_tiles = cdiv(call.k, K_TILE * plan.splits)
-    splits = cdiv(call.k, K_TILE * k_tiles)  # none may be empty
+    call, (k_tiles, splits) = x.call, divided(x.call, plan)
     inboxes = cdiv(plan.columns // FRAG_N, splits) * (splits - 1)
     launch = Launch(
         kernel_in("warpgroup", **tile_macros(call, plan)),
@@ -40,8 +40,18 @@ def _warpgroup(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[La
     return [launch]
 
 
+def _pipelined_each(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Launch]:
+    return [pipelined.product(x, plan, units, None, preparers=preparers.each_block(x))]
+
+
+def _pipelined_all(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Launch]:
+    operand = scratch.take(x.call.m * pipelined.operand_pitch(x.call, plan))
+    all_blocks = preparers.all_blocks(x, plan, units, operand, scratch)
+    return [pipelined.product(x, plan, units, operand, preparers=all_blocks)]
+
+
 def _pipelined(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Launch]:
-    call, before, operand, row_tiles = x.call, [], x.a, None
+    call, before, operand, row_tiles = x.call, [], None, None
     if call.experts:
         row_tiles = pipelined.RowTiles(call, plan, scratch)
         arguments = x.problem, Address("offsets"), call.experts, row_tiles.argument
@@ -62,6 +72,8 @@ def _pipelined_fp8(x: Operands, plan: Plan, units: int, scratch: Scratch) -> lis
 _LAUNCHES: dict[str, Callable[[Operands, Plan, int, Scratch], list[Launch]]] = {
     "warp_split": _warp_split,
     "warpgroup": _warpgroup,
+    "pipelined_each": _pipelined_each,
+    "pipelined_all": _pipelined_all,
     "pipelined_bf16": _pipelined,
     "pipelined_transposed": _pipelined,
     "pipelined_fp8": _pipelined_fp8,

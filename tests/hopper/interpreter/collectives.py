@@ -31,6 +31,12 @@ def _shuffle(it):
     return execute
 
 
+@decodes("elect")
+def _elect(it):
+    target = it.operands[0].partition("|")[2]
+    return lambda warp, lanes: warp.write(target, (LANE == 0).astype(np.uint64), lanes)
+
+
 @decodes("vote")
 def _vote(it):
     (votes,) = it.sources(1)

@@ -37,6 +37,7 @@ def _await_previous_kernel(it):
 @decodes(
     *("fence", "prefetch", "setmaxnreg", "griddepcontrol.launch_dependents", "bar.warp.sync"),
     *("wgmma.fence", "cp.async.bulk.commit_group", "barrier.cluster.arrive"),
+    "cp.async.bulk.prefetch",
 )
 def _without_effect_here(it):
     return lambda warp, lanes: None
@@ -178,7 +179,9 @@ def _run_cluster(program, blocks, shuffler):
 def run(schedule, tensors):
     """`tensors` are on the CPU, and named as the schedule has them."""
     shuffler = random.Random(0)
-    tensors = tensors | {"scratch": torch.full((schedule.scratch_bytes,), 255, dtype=torch.uint8)}
+    scratch = torch.full((schedule.scratch_bytes,), 255, dtype=torch.uint8)
+    counters = torch.zeros(schedule.counter_words, dtype=torch.int32)
+    tensors = tensors | {"scratch": scratch, "counters": counters}
     for launch in schedule.launches:
         program, (across, down, splits) = program_of(launch.kernel), launch.grid
         clusters = [*itertools.product(range(across), range(down))]
@@ -187,3 +190,4 @@ def run(schedule, tensors):
             for block in blocks:
                 block.cluster = blocks
             _run_cluster(program, blocks, shuffler)
+    assert not counters.any(), "counters that are not zero at the end"

@@ -10,6 +10,7 @@ from .values import LANE, bits, typed
 SHARED_WINDOW = 1 << 60  # where generic addresses have shared memory
 _FIRST_PAGE = 4096
 _PROCESS = np.frombuffer((ctypes.c_uint8 * (1 << 47)).from_address(_FIRST_PAGE), np.uint8)
+_CHANGES = {("add", "u32"): int.__add__, ("inc", "u32"): lambda old, top: (old + 1) * (old < top)}
 
 
 def reach(block, space, addresses, size):
@@ -66,16 +67,19 @@ def _store(it):
     return execute
 
 
-@decodes("atom.shared.add.u32")
-def _add_atomically(it):
-    address, (amount,) = it.address(1), it.sources(2)
+@decodes("atom", "red")
+def _count_atomically(it):
+    returns, change = it.parts[0] == "atom", _CHANGES[it.parts[-2], it.parts[-1]]
+    address, (amount,), space = it.address(returns), it.sources(1 + returns), _space_of(it)
 
     def execute(warp, lanes):
-        array, where = reach(warp.block, "shared", address(warp)[lanes], 4)
+        array, where = reach(warp.block, space, address(warp)[lanes], 4)
+        assert array is not _PROCESS or warp.has_waited[lanes].all(), "an atomic before the wait"
         words, before = array.view(np.uint32), np.zeros(32, np.uint64)
         for lane, index in zip(LANE[lanes], where[:, 0] // 4, strict=True):
             before[lane] = words[index]
-            words[index] = before[lane] + amount(warp)[lane] & 0xFFFFFFFF
-        warp.write(it.operands[0], before, lanes)
+            words[index] = change(int(before[lane]), int(amount(warp)[lane])) % 2**32
+        if returns:
+            warp.write(it.operands[0], before, lanes)
 
     return execute

@@ -12,7 +12,7 @@ from .values import UNWRITTEN, bits
 
 PARAMETER_PITCH, RESERVED_SHARED = 4096, 1024
 _DECODERS = {}
-_FOR_WHOLE_WARP = "shfl", "vote", "mma", "ldmatrix", "stmatrix", "wgmma", "bar.warp"
+_FOR_WHOLE_WARP = "shfl", "vote", "elect", "mma", "ldmatrix", "stmatrix", "wgmma", "bar.warp"
 
 
 def decodes(*starts):

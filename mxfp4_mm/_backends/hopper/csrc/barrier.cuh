@@ -37,9 +37,10 @@ struct alignas(8) Barrier {
                  ::"r"(address_of(&to)), "r"(address_of(this)), "r"(block),
                    "f"(sums.item[0]), "f"(sums.item[1]), "f"(sums.item[2]), "f"(sums.item[3]));
   }
-  DEVICE void wait(u32 round) {
+  // For the end of a phase of that parity. Before the first phase ends, parity 1 passes.
+  DEVICE void wait(u32 parity) {
     asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
-                 " @!done bra again; }" ::"r"(address_of(this)), "r"(round % 2) : "memory");
+                 " @!done bra again; }" ::"r"(address_of(this)), "r"(parity) : "memory");
   }
   // For what other blocks send, once. `wait` acquires only the writes of its own block.
   DEVICE void wait_for_cluster() {

@@ -1,5 +1,6 @@
 // For large products. A and B arrive by TMA, and the warps only decode B, in registers, and
-// multiply. The file that includes this one has defined the MainLoop that does so.
+// multiply. The file that includes this one has defined the MainLoop that does so, and the
+// WeightTile that it reads.
 //
 //   A         --TMA--> | ring of | --> wgmma --> sums --> staging --> C
 //   B, scales --TMA--> | stages  | --> decode --^     `-> or, if k is split, to the cluster
@@ -7,26 +8,28 @@
 // A block works on tiles of ROWS x COLUMNS of C, and RESIDENT blocks share a multiprocessor. If k
 // is whole a block takes tile after tile, and the ring fills for the next while one is stored. If
 // not, a cluster has one tile. One warp for each fragment of B multiplies, in groups of four. Two
-// more warps start the copies.
+// more warps start the copies, and the Preparers may add some that make A ready.
 #pragma once
 #include "epilogues.cuh"
-#include "ring.cuh"
+#include "preparers.cuh"
 
 constexpr u32 MOST_SPLITS = 8;  // the largest cluster that every Hopper allows
 constexpr u32 MOST_GROUPED_SPLIT_ROWS = 32;
 constexpr bool MAY_SPLIT = !Scheduler::RAGGED || ROWS <= MOST_GROUPED_SPLIT_ROWS;
 constexpr u32 PREFETCHED_K_TILES = 2;  // more delay the first loads, and measured slower
 
-// Where the sums need it, a whole group of copiers gives registers to the others.
+// Where the sums need it, a whole group of other warps gives registers to those that multiply.
 constexpr bool TAKES_REGISTERS = ROWS * MainLoop::SUMS_PER_OUTPUT * GROUPS > 288;
-constexpr u32 COPIERS_REGISTERS = GROUPS == 2 ? 40 : 56;
-constexpr u32 MULTIPLIERS_REGISTERS = GROUPS == 2 ? 232 : 152;
-constexpr u32 THREADS = GROUPS * GROUP_THREADS + (TAKES_REGISTERS ? GROUP_THREADS : 2 * WARP);
+constexpr u32 COPIERS = 2;
+constexpr u32 OTHER_WARPS = TAKES_REGISTERS ? GROUP_WARPS : COPIERS + Preparers::SPARE_WARPS;
+constexpr u32 MULTIPLIERS_REGISTERS = ((GROUPS == 2 ? 504 : 512) - Preparers::REGISTERS) / GROUPS;
+static_assert(COPIERS + Preparers::SPARE_WARPS <= OTHER_WARPS);
 
 typedef MainLoop::Stage Stage;
 typedef Line Staging[GROUPS][ROWS];
 DEVICE constexpr u32 shared_bytes(u32 blocks) { return (228 / blocks - 1) << 10; }
-constexpr u32 BESIDE_RING = sizeof(Staging) + ceil_div(sizeof(MainLoop::Memory) + 256, 1024) * 1024;
+constexpr u32 BESIDE_RING = sizeof(Staging) + Preparers::SHARED_BYTES +
+                            ceil_div(sizeof(MainLoop::Memory) + 384, 1024) * 1024;
 constexpr u32 STAGES = least((shared_bytes(RESIDENT) - BESIDE_RING) / sizeof(Stage), 8);
 
 struct Pipelined {
@@ -40,6 +43,7 @@ struct Pipelined {
     MainLoop::Memory of_loop;
     Ring<Stage, STAGES>::Barriers barriers[STAGES];
     Barrier delivered[FRAGS_N];
+    u32 of_preparers;
   };
   static_assert(sizeof(Memory) <= shared_bytes(RESIDENT));
 
@@ -47,6 +51,7 @@ struct Pipelined {
   const Map& c;
   const Scheduler& scheduler;
   const Epilogue& epilogue;
+  const Preparers& preparers;
   const MainLoop::Arguments& arguments;
   Memory& memory;
   const Problem& p = in.p;
@@ -55,40 +60,71 @@ struct Pipelined {
   Ring<Stage, STAGES> ring{memory.ring, memory.barriers};
 
   DEVICE void run() {
-    if (group < GROUPS && lane == 0) {
-      // One warp could set the barriers up only one after another.
-      for (u32 stage = warp; stage < STAGES; stage += FRAGS_N)
-        memory.barriers[stage].filled.expect(2), memory.barriers[stage].drained.expect(FRAGS_N);
-      memory.delivered[warp].expect(1), memory.of_loop.set_up(warp);
-      publish_barriers();
-    } else if (warp == FRAGS_N && lane == 0) {
+    if (group < GROUPS) preparers.prefetch(in);
+    if (group < GROUPS && lane == 0) set_up_barriers();
+    else if (warp == FRAGS_N && lane == 0)
       in.b.prefetch(), in.scales.prefetch(), in.a.prefetch(), c.prefetch();
-    }
     __syncthreads();
-    if (const Tile first = scheduler.foreseen(p); group < GROUPS && first.rows)
-      WeightTile::prefetch(in, first, PREFETCHED_K_TILES);
+    if (group < GROUPS) multiply_tiles();
+    else feed_ring(warp - FRAGS_N);
+  }
+
+  // A few for each warp: one warp could set them up only one after another.
+  DEVICE void set_up_barriers() {
+    UNROLLED (u32 first = 0; first < STAGES; first += FRAGS_N)
+      if (auto* own = memory.barriers + first + warp; first + warp < STAGES) {
+        own->landed.expect(1), own->filled.expect(1 + Preparers::ARRIVALS);
+        own->drained.expect(FRAGS_N);
+      }
+    memory.delivered[warp].expect(1), memory.of_loop.set_up(warp);
+    publish_barriers();
+  }
+
+  DEVICE void multiply_tiles() {
     await_previous_kernel(), let_next_kernel_start();
-    if (group < GROUPS) {
-      if (TAKES_REGISTERS)
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MULTIPLIERS_REGISTERS));
-      scheduler.for_each_tile(p, [&](const Tile& tile) { compute(tile); });
-      await_sources_read();
-      loop.finish(*this);
-    } else {
-      if (TAKES_REGISTERS)
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COPIERS_REGISTERS));
-      if (warp == FRAGS_N && lane == 0)
-        fill_ring([&](Stage& to, auto&... rest) { to.weights.copy(in, rest...); });
-      if (warp == FRAGS_N + 1 && lane == 0)
-        fill_ring([&](Stage& to, auto&... rest) { loop.copy_activations(to, rest...); });
+    if (TAKES_REGISTERS)
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MULTIPLIERS_REGISTERS));
+    preparers.start(in, memory.of_preparers);
+    scheduler.for_each_tile(p, [&](const Tile& tile) { compute(tile); });
+    await_sources_read();
+    loop.finish(*this);
+  }
+
+  DEVICE void feed_ring(u32 own_warp) {
+    if (TAKES_REGISTERS)
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Preparers::REGISTERS));
+    if (own_warp == 0 && is_elected())
+      if (const Tile first = scheduler.foreseen(p); first.rows) prefetch_weights(first);
+    await_previous_kernel(), let_next_kernel_start();
+    if (own_warp == 0 && is_elected())
+      fill_ring([&](Stage& to, auto& barriers, const Tile& tile, u32 k_tile) {
+        preparers.pace_weights(*this, k_tile);
+        copy_weights(to.weights, barriers.filled, tile, k_tile);
+      });
+    if (own_warp == 1) preparers.copy(*this);
+    if (own_warp >= COPIERS && own_warp < COPIERS + Preparers::SPARE_WARPS)
+      preparers.prepare(*this, own_warp - COPIERS);
+  }
+
+  DEVICE void prefetch_weights(const Tile& tile) const {
+    UNROLLED (u32 i = 0; i < PREFETCHED_K_TILES; ++i) {
+      const Corners own = WeightTile::corners(p, tile, in.k_tile0 + i);
+      in.b.prefetch(own.codes), in.scales.prefetch(own.scales);
     }
+  }
+
+  DEVICE void copy_weights(WeightTile& to, Barrier& done, const Tile& tile, u32 k_tile) const {
+    const Corners own = WeightTile::corners(p, tile, k_tile);
+    done.arrive_expecting(sizeof(WeightTile));
+    in.b.load(to.b, done, tile.shares_weights ? AS_USUAL : BRIEFLY, own.codes);
+    in.scales.load(to.scale_tiles, done, AS_USUAL, own.scales);
   }
 
   template <class Copy> DEVICE void fill_ring(Copy copy) {
     scheduler.for_each_tile(p, [&](const Tile& tile) {
-      for (u32 k_tile = in.k_tile0; k_tile < in.end_k_tile; ++k_tile, ring.advance()) {
+      _Pragma("unroll 1") for (u32 k_tile = in.k_tile0; k_tile < in.end_k_tile; ++k_tile) {
         ring.await_drained();
-        copy(ring.current(), ring.barriers(ring.stage).filled, tile, k_tile);
+        copy(ring.current(), ring.barriers(), tile, k_tile), ring.advance();
       }
     });
   }
@@ -166,53 +202,56 @@ struct Pipelined {
     const u32 split = blockIdx.z, splits = gridDim.z, frags = ceil_div(tile.rows, FRAG_M);
     const u32 first = (split + splits - owner_of(0)) % splits;
     const u32 owned = (frags + splits - 1 - first) / splits;
-    const u32 fetched = epilogue.fetch_adjacent(column_of(tile, 2 * lane_row(lane)));
+    // Unless they are adjacent already, two lanes will trade columns to make them so.
+    const bool is_odd = lane_row(lane) % 2;
+    const u32 adjacent = lane_row(lane) + 7 * is_odd;
+    const u32 fetched = epilogue.fetch_adjacent(column_of(tile, adjacent));
     Barrier& delivered = memory.delivered[warp];
     if (lane == 0) delivered.arrive_expecting(owned * (splits - 1) * WARP * sizeof(Sums));
-    meet_cluster();
-    u32 owner = owner_of(0), place = split, count = 0;
+    // Lane f works out where fragment f goes, so that little arithmetic comes between the sends.
+    const u32 own_route = (lane / splits * splits + split) * MOST_SPLITS + owner_of(lane);
+    u32 next_route = kept(own_route);
+    preparers.leave_ring(), meet_cluster();
     UNROLLED (u32 f = 0; f < FRAGS_M; ++f) {
       if (f >= frags) break;
-      Sums& to = memory.inbox[warp][place][lane];
-      if (owner == split) to = sums[f];
+      const u32 route = next_route;
+      next_route = kept(own_route, f + 1);
+      Sums& to = memory.inbox[warp][route / MOST_SPLITS][lane];
+      if (const u32 owner = route % MOST_SPLITS; owner == split) to = sums[f];
       else delivered.send(owner, to, sums[f]);
-      if (++owner == splits) owner = 0;
-      if (++count == splits) count = 0, place += splits;
     }
     delivered.wait_for_cluster(), __syncwarp();
 
-    // Columns that were 8 apart are read so as to be adjacent.
-    constexpr bool AS_SENT = MainLoop::INTERLEAVED;
-    const u32 from = lane_row(lane) % 4 * 8 + lane_block(lane), item = lane_row(lane) / 4 * 2;
-    const u32 own = AS_SENT ? interleaved_column() : warp * FRAG_N + 2 * lane_row(lane);
+    const u32 own = MainLoop::INTERLEAVED ? interleaved_column() : warp * FRAG_N + adjacent;
     const u32 column = tile.frag0 * FRAG_N + own, pitch = p.n * BF16_BYTES;
-    if (column >= p.n) return;
-    constexpr u32 AT_ONCE = least(FRAGS_M / 2, 4);
+    if ((tile.frag0 + warp) * FRAG_N >= p.n) return;
+    constexpr u32 AT_ONCE = least(FRAGS_M / 2, 2);
     _Pragma("unroll 1") for (u32 done = 0; done < owned; done += AT_ONCE) {
       Sums totals[AT_ONCE] = {};
       _Pragma("unroll 2") for (u32 other = 0; other < splits; ++other)
-        UNROLLED (u32 i = 0; i < AT_ONCE; ++i) {
-          const Sums* part = memory.inbox[warp][least(done + i, owned - 1) * splits + other];
-          const float2 x = *(const float2*)(part[from].item + item);
-          const float2 y = *(const float2*)(part[from + 4].item + item);
-          totals[i] += AS_SENT ? part[lane] : Sums{x.x, x.y, y.x, y.y};
+        UNROLLED (u32 i = 0; i < AT_ONCE; ++i)
+          if (done + i < owned) totals[i] += memory.inbox[warp][(done + i) * splits + other][lane];
+      UNROLLED (u32 i = 0; i < AT_ONCE; ++i) {
+        UNROLLED (u32 row = 0; row < 2 * !MainLoop::INTERLEAVED; ++row) {
+          float &low = totals[i].item[row], &high = totals[i].item[row + 2];
+          const float traded = __shfl_xor_sync(~0u, is_odd ? low : high, 4);
+          low = is_odd ? traded : low, high = is_odd ? high : traded;
         }
-      UNROLLED (u32 i = 0; i < AT_ONCE; ++i)  // a fragment past the last lies past the rows
+        // A fragment past the last lies past the rows.
         store_fragment(p.c + u64(tile.row0) * pitch + column * BF16_BYTES, pitch,
                        (first + (done + i) * splits) * FRAG_M, tile.rows, lane, totals[i], 1,
                        epilogue, fetched);
+      }
     }
   }
 };
 
 #define CONSTANT const __grid_constant__
-__global__ __launch_bounds__(THREADS, RESIDENT) void pipelined(
+__global__ __launch_bounds__((FRAGS_N + OTHER_WARPS) * WARP, RESIDENT) void pipelined(
     CONSTANT Map a, CONSTANT Map b, CONSTANT Map scales, CONSTANT Map c, CONSTANT Problem p,
-    CONSTANT Scheduler scheduler, CONSTANT Epilogue epilogue,
+    CONSTANT Scheduler scheduler, CONSTANT Epilogue epilogue, CONSTANT Preparers preparers,
     CONSTANT MainLoop::Arguments arguments, u32 split_k_tiles) {
   __shared__ Pipelined::Memory memory;
-  const u32 k_tile0 = blockIdx.z * split_k_tiles;
-  const u32 end_k_tile = least(k_tile0 + split_k_tiles, ceil_div(p.k, K_TILE));
-  const Inputs in{p, a, b, scales, k_tile0, end_k_tile};
-  Pipelined{in, c, scheduler, epilogue, arguments, memory}.run();
+  const Inputs in{p, a, b, scales, split_k_tiles};
+  Pipelined{in, c, scheduler, epilogue, preparers, arguments, memory}.run();
 }

@@ -90,7 +90,7 @@ struct MainLoop : LoopDefaults {
     const bool with_factors = k_tile == in.k_tile0;
     in.copy_rows(to.a, done, tile, k_tile, with_factors * sizeof(TileFactors));
     if (!with_factors) return;
-    if (earlier_tiles >= 2) memory.factors_read[earlier_tiles % 2].wait(earlier_tiles / 2 - 1);
+    memory.factors_read[earlier_tiles % 2].wait(~earlier_tiles / 2 % 2);
     TileFactors& own = memory.factors[earlier_tiles++ % 2];
     load_bytes(own.of_a, done, arguments.of_a + tile.row0, sizeof(own.of_a));
     load_bytes(own.of_b, done, arguments.of_b + tile.frag0 * FRAG_N, sizeof(own.of_b));
@@ -115,23 +115,23 @@ struct MainLoop : LoopDefaults {
           auto weights = decode_fp8(codes, {tops[0] - scales[0], tops[1] - scales[1]}, half);
           pin(weights), begin_products();
           UNROLLED (u32 i = 0; i < 2; ++i)
-            wgmma_fp8(part, weights[i], describe(ring.current_at(), 4 * i + 2 * half),
+            wgmma_fp8(part, weights[i], describe(ring.stage_at, 4 * i + 2 * half),
                       half || i || k_tile > first);
           commit_products();
           if (half == 1) {  // past the last k-tile, this reads the same stage again
-            previous = ring.stage;
+            previous = ring.receipt(lane);
             if (++k_tile < in.end_k_tile) ring.advance(), ring.await_filled();
             codes = ring.current().weights.codes(own);
             scales = ring.current().weights.scales(own, k_tile);
           }
           await_products<1>();
-          if (half == 0 && k_tile > in.k_tile0) ring.release(previous);
+          if (half == 0) ring.release(previous);
         }
       } while (k_tile < least(first + CHAIN, in.end_k_tile));
       await_products<0>(), pin(part);
       UNROLLED (u32 f = 0; f < FRAGS_M; ++f) sums[f] += part[f];
     }
-    ring.release(ring.stage), ring.advance();
+    ring.release(previous), ring.advance();
 
     const float columns[] = {of_b(0), of_b(1)}, *of_a = factors()->of_a;
     bool unheld = columns[0] == UNHELD || columns[1] == UNHELD;

@@ -14,14 +14,10 @@ struct WeightTile {
   Line b[FRAGS_K][FRAG_LINES];
   uint2 scale_tiles[FRAGS_K / 2][SCALE_TILE_BYTES / 8];  // the words of two rows
 
-  DEVICE static void prefetch(const Inputs&, const Tile&, u32) {}
-
-  DEVICE void copy(const Inputs& in, Barrier& done, const Tile& tile, u32 k_tile) {
-    const u32 frag = tile.expert * (in.p.k / FRAG_N) + k_tile * FRAGS_K;
-    const u32 pair = (tile.expert * ceil_div(in.p.k, 256) * 2 + k_tile) * (FRAGS_K / 2);
-    done.arrive_expecting(sizeof(WeightTile));
-    in.b.load(b, done, tile.shares_weights ? AS_USUAL : BRIEFLY, 0, tile.frag0, frag);
-    in.scales.load(scale_tiles, done, AS_USUAL, tile.frag0 / 16 * (SCALE_TILE_BYTES / 4), pair);
+  DEVICE static Corners corners(const Problem& p, const Tile& tile, u32 k_tile) {
+    const u32 frag = tile.expert * (p.k / FRAG_N) + k_tile * FRAGS_K;
+    const u32 pair = (tile.expert * ceil_div(p.k, 256) * 2 + k_tile) * (FRAGS_K / 2);
+    return {{0, tile.frag0, frag}, {tile.frag0 / 16 * (SCALE_TILE_BYTES / 4), pair}};
   }
 };
 

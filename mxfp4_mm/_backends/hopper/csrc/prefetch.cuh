@@ -13,20 +13,18 @@ DEVICE u64 scales_before(u32 expert, const Problem& p) {
 }
 
 // This is safe before the wait for the previous kernel, as every write passes through L2.
+DEVICE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 DEVICE void prefetch_to_l2(const char* from, u32 bytes) {
   constexpr u32 LINE = 128;
   _Pragma("unroll 1") for (u32 at = threadIdx.x % WARP * LINE; at < bytes; at += WARP * LINE)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(from + at));
+    prefetch_line(from + at);
 }
 
-// A warp starts some k-tiles of one fragment of B on their way to L2, with their scales. The
-// fragment and the first k-tile must exist.
-DEVICE void prefetch_weights(const char* b, const char* scales, u32 k, u32 frag, u32 k_tile0,
-                             u32 k_tiles) {
-  const u32 frag_pitch = k * (FRAG_N / 2), start = k_tile0 * B_K_TILE_BYTES;
-  prefetch_to_l2(b + u64(frag) * frag_pitch + start,
-                 least(k_tiles * B_K_TILE_BYTES, frag_pitch - start));
-  const u32 scale_tiles = ceil_div(k, 2 * K_TILE), first = k_tile0 / 2;
-  prefetch_to_l2(scales + (u64(frag / 2) * scale_tiles + first) * SCALE_TILE_BYTES,
-                 least(ceil_div(k_tiles, 2), scale_tiles - first) * SCALE_TILE_BYTES);
+// A warp starts the first k-tiles of one fragment of B on their way to L2, with their scales. The
+// fragment must exist.
+DEVICE void prefetch_weights(const Problem& p, u32 frag, u32 k_tiles) {
+  const u32 frag_pitch = p.k * (FRAG_N / 2), scale_tiles = ceil_div(p.k, 2 * K_TILE);
+  prefetch_to_l2(p.b + u64(frag) * frag_pitch, least(k_tiles * B_K_TILE_BYTES, frag_pitch));
+  prefetch_to_l2(p.scales + u64(frag / 2) * scale_tiles * SCALE_TILE_BYTES,
+                 least(ceil_div(k_tiles, 2), scale_tiles) * SCALE_TILE_BYTES);
 }

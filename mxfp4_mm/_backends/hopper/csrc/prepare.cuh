@@ -1,5 +1,4 @@
-// What the launches before the pipelined kernel share. They write A to scratch once, as wgmma's
-// operand.
+// How A is prepared for the pipelined kernel: written to scratch once, as wgmma's operand.
 #pragma once
 #include "operands.cuh"
 #include "prologues.cuh"

@@ -7,6 +7,7 @@
 
 struct Unrotated {
   static constexpr bool IS_IDENTITY = true;
+  static constexpr u32 SHARED_BYTES = 0;
   template <class Quarters> DEVICE Quarters operator()(const Quarters& values) const {
     return values;
   }
@@ -19,6 +20,7 @@ struct Unrotated {
 template <u32 WIDTH, bool FLOAT32> struct Rotate {
   static constexpr bool IS_IDENTITY = false;
   static constexpr u32 SPAN = WIDTH / BLOCK, TERMS = FLOAT32 ? 3 : 1;
+  static constexpr u32 SHARED_BYTES = 9 << 10;  // enough for what is staged
   const char* matrix;
 
   template <class Quarters> DEVICE Quarters operator()(const Quarters& values) const {
@@ -70,6 +72,7 @@ template <u32 WIDTH, bool FLOAT32> struct Rotate {
     float factor;
   };
   DEVICE static Staged& memory() {
+    static_assert(sizeof(Staged) <= SHARED_BYTES);
     __shared__ Staged staged;
     return staged;
   }

@@ -10,15 +10,17 @@ struct Tile {
   bool shares_weights;  // with another tile, so L2 should keep them
 };
 
-// Tiles go down strips of a few rows, so that those in work at once share A and B in L2.
+// Tiles go down strips of a few rows, so that those in work at once share A and B in L2. The lowest
+// ones move up to end with A, as TMA takes far longer over rows that it must fill with zeros.
+constexpr u32 STRIP = 8;
 struct Dense {
   static constexpr bool RAGGED = false;
   u32 across, down;
 
   DEVICE Tile at(const Problem& p, u32 index) const {
-    constexpr u32 STRIP = 8;
     const u32 top = index / (STRIP * across) * STRIP, height = least(down - top, STRIP);
-    const u32 within = index - top * across, row0 = (top + within % height) * ROWS;
+    const u32 lowest = (max(p.m, ROWS) - ROWS + 3) / 4 * 4;  // FP8's factors are copied in fours
+    const u32 within = index - top * across, row0 = least((top + within % height) * ROWS, lowest);
     return {row0, least(p.m - row0, ROWS), within / height * FRAGS_N, 0, down > 1};
   }
   // The block's first tile, or one of no rows if the previous kernel may still be deciding that.

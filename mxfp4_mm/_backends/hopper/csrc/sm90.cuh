@@ -8,6 +8,13 @@ constexpr u32 WARP = 32, FRAG_M = 8, LANE_COLUMNS = 2;
 DEVICE u32 lane_row(u32 lane) { return lane / 4; }
 DEVICE u32 lane_block(u32 lane) { return lane % 4; }
 DEVICE u32 warp_index() { return __shfl_sync(~0u, threadIdx.x / WARP, 0); }
+// True in one lane. Unlike a test of the lane's number, this lets ptxas keep to uniform registers.
+DEVICE bool is_elected() {
+  u32 is_elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, -1; selp.u32 %0, 1, 0, one; }"
+               : "=r"(is_elected));
+  return is_elected;
+}
 DEVICE void keep_order() { asm volatile("" ::: "memory"); }
 
 // Every kernel may start while the one before it is still running. Until it has waited for that

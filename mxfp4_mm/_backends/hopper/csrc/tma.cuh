@@ -12,17 +12,25 @@ DEVICE u32 swizzled(u32 line, u32 unit) { return unit ^ line % 8; }
 // The hardware's codes for how soon L2 may drop what a copy reads.
 enum Keep : u64 { AS_USUAL = 0x1000000000000000, BRIEFLY = 0x12F0000000000000 };
 
+struct Corner { u32 x, y, z; };  // of a box
+
 // What the driver made of a TensorMap in plan.py: an array of 32-bit words with three axes.
 struct alignas(64) Map {
   char opaque[128];
 
   DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
 
-  DEVICE void load(void* to, Barrier& done, Keep keep, u32 x, u32 y, u32 z = 0) const {
+  // To L2. That is safe before the wait for the previous kernel, as every write passes through L2.
+  DEVICE void prefetch(Corner at) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+                 ::"l"(this), "r"(at.x), "r"(at.y), "r"(at.z));
+  }
+
+  DEVICE void load(void* to, Barrier& done, Keep keep, Corner at) const {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6;"
-                 ::"r"(address_of(to)), "l"(this), "r"(address_of(&done)), "r"(x), "r"(y), "r"(z),
-                   "l"((u64)keep) : "memory");
+                 ::"r"(address_of(to)), "l"(this), "r"(address_of(&done)), "r"(at.x), "r"(at.y),
+                   "r"(at.z), "l"((u64)keep) : "memory");
   }
 
   DEVICE void store(const void* from, u32 x, u32 y) const {

@@ -18,7 +18,7 @@ struct Scheduler {
   DEVICE bool start(Problem& p) const {
     const u32 warp = threadIdx.x / WARP;
     if (!ONE_SLICE && warp < COLUMNS / FRAG_N && frag(p, warp) < p.n / FRAG_N)
-      prefetch_weights(p.b, p.scales, p.k, frag(p, warp), 0, PREFETCHED_K_TILES);
+      prefetch_weights(p, frag(p, warp), PREFETCHED_K_TILES);
     await_previous_kernel(), let_next_kernel_start();
     return true;
   }

@@ -7,7 +7,7 @@
 #include "prefetch.cuh"
 #include "routing.cuh"
 
-constexpr u32 PREFETCHED_K_TILES = 32;
+constexpr u32 PREFETCHED_K_TILES = 8;
 
 struct Scheduler {
   static constexpr u32 FRAGS = COLUMNS / FRAG_N, HALF = FRAGS / 2;
@@ -48,7 +48,7 @@ struct Scheduler {
     p.c += u64(pair) * (FIRST ? p.n / 2 : p.n) * BF16_BYTES;
     p.b += weights_before(expert, p), p.scales += scales_before(expert, p);
     if (is_expert && warp < FRAGS && frag(p, warp) < p.n / FRAG_N)
-      prefetch_weights(p.b, p.scales, p.k, frag(p, warp), 0, PREFETCHED_K_TILES);
+      prefetch_weights(p, frag(p, warp), PREFETCHED_K_TILES);
     if (!FIRST) await_previous_kernel(), let_next_kernel_start();
     return is_expert;
   }

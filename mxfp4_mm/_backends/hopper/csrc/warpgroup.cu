@@ -72,7 +72,7 @@ struct Warpgroup {
     prologue.stage(rounder), set_up_barriers();
     auto round = [&](u32 slot, u32 k_tile) {
       const u32 stage = k_tile % STAGES;
-      if (k_tile >= STAGES) memory.drained[stage].wait(k_tile / STAGES - 1);
+      if (k_tile >= STAGES) memory.drained[stage].wait((k_tile / STAGES - 1) % 2);
       const Block items = operand_of(prologue.staged(values[slot]));
       UNROLLED (int i = 0; i < 4; ++i)
         memory.operand[stage][i / 2][row][(quarter * 2 + i % 2) ^ row % 8] = items[i];
@@ -92,7 +92,7 @@ struct Warpgroup {
     const u32 stage = k_tile % STAGES;
     const Descriptor a = describe(address_of(&memory), 0) + stage * ROWS * 16;
     pin(weights[0]), pin(weights[1]);
-    memory.filled[stage].wait(k_tile / STAGES);
+    memory.filled[stage].wait(k_tile / STAGES % 2);
     begin_products();
     UNROLLED (u32 i = 0; i < 8; ++i)
       wgmma(sums, weights[i / 4][i % 4], a + (i / 4 * ROWS * 8 + i % 4 * 2));

@@ -23,28 +23,16 @@ struct WeightTile {
   char b[FRAGS_N * B_K_TILE_BYTES];
   unsigned char scale_tiles[FRAGS_N / 2 * SCALE_TILE_BYTES];
 
-  DEVICE static void prefetch(const Inputs& in, const Tile& tile, u32 k_tiles) {
-    const Problem& p = in.p;
-    if (const u32 frag = tile.frag0 + in.warp; frag < p.n / FRAG_N)
-      prefetch_weights(p.b + weights_before(tile.expert, p),
-                       p.scales + scales_before(tile.expert, p), p.k, frag, in.k_tile0,
-                       least(in.end_k_tile - in.k_tile0, k_tiles));
-  }
-
-  DEVICE void copy(const Inputs& in, Barrier& done, const Tile& tile, u32 k_tile) {
-    done.arrive_expecting(sizeof(WeightTile));
-    in.b.load(b, done, tile.shares_weights ? AS_USUAL : BRIEFLY, 0, k_tile * B_LINES,
-              frags_before(tile.expert, in.p.n) + tile.frag0);
-    in.scales.load(scale_tiles, done, AS_USUAL, k_tile / 2 * (SCALE_TILE_BYTES / 4),
-                   pairs_before(tile.expert, in.p.n) + tile.frag0 / 2);
+  DEVICE static Corners corners(const Problem& p, const Tile& tile, u32 k_tile) {
+    return {{0, k_tile * B_LINES, frags_before(tile.expert, p.n) + tile.frag0},
+            {k_tile / 2 * (SCALE_TILE_BYTES / 4), pairs_before(tile.expert, p.n) + tile.frag0 / 2}};
   }
 
   DEVICE Array<Words, 2> codes(const Place& place) const {
     return {*(const Words*)(b + place.codes[0]), *(const Words*)(b + place.codes[1])};
   }
-  DEVICE Array<u32, 2> scales(const Place& place, u32 k_tile, bool live = true) const {
+  DEVICE Array<u32, 2> scales(const Place& place, u32 k_tile) const {
     const auto* first = scale_tiles + k_tile % 2 * SCALE_K_STRIDE + place.scales;
-    const u32 mask = live ? ~0u : 0;
-    return {first[0] & mask, first[8 * SCALE_ROW_STRIDE] & mask};
+    return {first[0], first[8 * SCALE_ROW_STRIDE]};
   }
 };
