@@ -11,7 +11,7 @@ import reference
 from bench import _sweep, chart, costs, plans, speed
 from bench._results import CUBLAS, FLOOR, GEMM, HUMMING, MISSING, OURS, Results, Row
 from bench.peers import dot_scaled, floor
-from mxfp4_mm._backends.hopper.costs import cost_of
+from mxfp4_mm._backends.hopper.costs import COSTS, kind_of
 
 
 @pytest.fixture
@@ -66,10 +66,12 @@ def test_a_sweep_is_summed_up_and_drawn_over_m(tmp_path):
 
 def test_the_fit_recovers_a_formula_from_its_own_times():
     calls = [call for layer in costs.LAYERS[::7] for call in costs.calls_of(*layer)[::3]]
-    times = [
-        [(it.kernel, costs.works_of(it, call), 2 * cost_of(it, call, 132)) for it in plans]
-        for call, plans in zip(calls, map(costs.worth_timing, calls), strict=True)
-    ]
+
+    def row(plan, call):
+        kind, works = kind_of(plan, call), costs.works_of(plan, call)
+        return kind, works, 2 * COSTS[kind].of(*works)
+
+    times = [[row(plan, call) for plan in costs.worth_timing(call)] for call in calls]
     fitted = costs.fit(times)
     for kind, (work,), us in itertools.chain(*times):
         assert fitted[kind].of(work) == pytest.approx(us, rel=0.02)
