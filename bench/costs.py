@@ -157,8 +157,9 @@ def main() -> None:
         path.write_text(json.dumps(measure()))
     times = json.loads(path.read_bytes())
     fitted = fit(times)
-    for kind, constants in fitted.items():
-        print(f'    "{kind}": Costs{tuple(constants)},')
+    print("kind", *costs.Costs._fields, sep=",")  # as costs.csv has them
+    for kind, constants in sorted(fitted.items()):
+        print(kind, *(f"{value:g}" for value in constants), sep=",")
     ratios = regrets(times, fitted)
     mean, worst = statistics.geometric_mean(ratios), max(ratios)
     print(f"The chosen plan takes {mean:.3f} times the best one's time, and at worst {worst:.2f}.")

@@ -1,9 +1,11 @@
 """A plan's time on an H100 with cold caches, as a formula. It serves only to rank plans."""
 
+import csv
 from typing import Any, NamedTuple
 
 from ..call import Call
 from ..plan import Plan, cdiv
+from ..sources import text_of
 from .launches import K_TILE
 from .preparers import chunks_and_head, has_spare_warps
 
@@ -87,7 +89,7 @@ def work_of(plan: Plan, call: Call, units: int) -> Work:
 
 
 class Costs(NamedTuple):
-    """In microseconds, or shares. `python -m bench.costs` fits them to times of every plan."""
+    """In microseconds, or shares. `python -m bench.costs` fits those in costs.csv."""
 
     launch: Any
     prepare: Any  # for a million activations
@@ -124,148 +126,8 @@ def _longer(x: Any, y: Any) -> Any:
 
 
 COSTS = {
-    "grouped": Costs(
-        10.977, 3.164, 0.18, 0.403, 0.137, 0.293, 0.414, 0.0, 0.0, 30.217, 0.0, 0.0, 0.0, 0.0, 0.0
-    ),
-    "warp_split_experts": Costs(
-        5.186, 0.0, 0.2, 2.707, 0.139, 0.0, 0.527, 0.0, 22.189, 0.0, 0.261, 0.0, 0.0, 0.0, 0.0
-    ),
-    "warp_split": Costs(
-        3.327,
-        0.688,
-        0.242,
-        1.516,
-        0.24,
-        0.135,
-        1.906,
-        0.038,
-        5.928,
-        0.0,
-        0.186,
-        0.807,
-        0.422,
-        0.205,
-        0.0,
-    ),
-    "warpgroup": Costs(
-        2.81,
-        0.084,
-        0.287,
-        0.508,
-        0.253,
-        0.373,
-        0.449,
-        1.025,
-        0.615,
-        1.496,
-        0.119,
-        0.734,
-        0.479,
-        0.177,
-        0.0,
-    ),
-    "pipelined_each": Costs(
-        2.882,
-        1.116,
-        0.186,
-        0.268,
-        0.24,
-        0.276,
-        0.304,
-        1.842,
-        0.23,
-        2.293,
-        0.154,
-        0.458,
-        0.083,
-        0.207,
-        0.0,
-    ),
-    "pipelined_bf16": Costs(
-        5.838,
-        1.457,
-        0.147,
-        0.176,
-        0.276,
-        0.12,
-        0.35,
-        0.559,
-        0.338,
-        1.538,
-        0.211,
-        0.036,
-        1.09,
-        0.0,
-        0.0,
-    ),
-    "pipelined_head": Costs(
-        5.391,
-        1.492,
-        0.169,
-        0.001,
-        0.262,
-        0.144,
-        0.335,
-        1.082,
-        0.247,
-        2.482,
-        0.119,
-        0.011,
-        1.377,
-        0.0,
-        0.0,
-    ),
-    "pipelined_all": Costs(
-        6.535,
-        1.678,
-        0.188,
-        0.329,
-        0.283,
-        0.123,
-        0.346,
-        0.404,
-        0.221,
-        1.942,
-        0.125,
-        0.0,
-        0.0,
-        0.0,
-        0.27,
-    ),
-    "pipelined_fp8": Costs(
-        6.871,
-        0.97,
-        0.169,
-        0.003,
-        0.257,
-        0.053,
-        0.205,
-        0.437,
-        0.57,
-        2.341,
-        0.157,
-        0.0,
-        0.0,
-        0.053,
-        0.0,
-    ),
-    "pipelined_transposed": Costs(
-        4.142,
-        0.17,
-        0.187,
-        0.442,
-        0.299,
-        0.319,
-        0.163,
-        0.414,
-        0.534,
-        1.811,
-        0.186,
-        0.0,
-        0.0,
-        0.0,
-        0.0,
-    ),
+    row["kind"]: Costs(*(float(row[name]) for name in Costs._fields))
+    for row in csv.DictReader(text_of("hopper/costs.csv").splitlines())
 }
 
 
