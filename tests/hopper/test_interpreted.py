@@ -134,12 +134,18 @@ def test_a_layer_of_experts(plan, tokens, interleaved):
     ("plan", "line", "planted", "finding"),
     [
         (WARP_SPLIT, "+ lane_row(lane), p.m - 1)", "+ lane_row(lane), p.m)", "outside"),
-        (PIPELINED, "      await_filled();", "", "Tensor-likes|changed while|before its copies"),
+        (PIPELINED, "      await_filled();", "", "a race"),
         (WARPGROUP, '"griddepcontrol.wait;"', '""', "before the wait"),
         (PIPELINED, "filled.expect(1 +", "filled.expect(2 +", "deadlock"),
         (BY_ALL, "shares + blocks() - 1; }", "shares + blocks(); }", "counters"),
+        (BY_EACH, "        __syncwarp();\n        if (in.lane", "if (in.lane", "a race"),
+        (PIPELINED, "publish_shared(), in.sync_own_group();", "publish_shared();", "a race"),
+        (BY_EACH._replace(splits=2), "delivered.wait_for_cluster(), ", "", "a race"),
     ],
-    ids=["stray row", "early read of a stage", "early read of an input", "deadlock", "count"],
+    ids=[
+        *("stray row", "early read of a stage", "early read of an input", "deadlock", "count"),
+        *("one lane signals for all", "early store of a tile", "early read of another's sums"),
+    ],
 )
 def test_the_interpreter_finds_a_planted_bug(monkeypatch, plan, line, planted, finding):
     headers_of = sources.headers_of

@@ -74,6 +74,11 @@ def _multiply(it):
     return execute
 
 
+def _read_by_wgmma(warp, words):
+    """It lasts from the start to the wait. The first lane stands for the warp."""
+    warp.block.history.add("read", warp.clock, 0, 2 * words[..., None] + (0, 1))
+
+
 @decodes("wgmma.mma_async")
 def _multiply_by_shared(it):
     """Only in bf16, and with rows of 128 bytes that are swizzled."""
@@ -85,6 +90,7 @@ def _multiply_by_shared(it):
         where = swizzled((int(descriptor(warp)[0]) & 0x3FFF) * 16 + offsets) // 2
         right = warp.block.shared.view(np.uint16)[where]
         warp.products[-1].append((where, right))
+        _read_by_wgmma(warp, where)
         matrix, _ = halves(right.astype(np.uint64))
         _accumulate(warp, targets, sums, _left_operand(warp, left) @ matrix.T)
 
@@ -103,6 +109,7 @@ def _await_products(it):
             for where, right in warp.products.pop(0):
                 now = warp.block.shared.view(np.uint16)[where]
                 assert (now == right).all(), "shared memory changed while wgmma was reading it"
+                _read_by_wgmma(warp, where)
 
     return execute
 
@@ -114,6 +121,7 @@ def _move_matrices(it):
 
     def execute(warp, lanes):
         array, where = reach(warp.block, "shared", address(warp), 16)
+        warp.block.history.add("read" if loads else "write", warp.clock, LANE, where)
         transposed = where.reshape(4, 8, 8, 2).swapaxes(1, 2).reshape(4, -1)
         for name, own in zip(names, transposed, strict=True):
             if loads:

@@ -18,13 +18,16 @@ class _Barrier:
     arrivals: int = 0
     awaited_bytes: int = 0
     phase: int = 0
+    heard: object = 0  # what all who have arrived knew
+    news: object = 0  # that, as of the last phase's end
 
-    def update(self, arrivals, awaited_bytes):
+    def update(self, arrivals, awaited_bytes, known):
+        self.heard = np.maximum(self.heard, known)
         self.arrivals += arrivals
         self.awaited_bytes += awaited_bytes
         assert self.arrivals <= self.count, "too many arrivals at a barrier"
         if self.arrivals == self.count and not self.awaited_bytes:
-            self.arrivals, self.phase = 0, self.phase + 1
+            self.arrivals, self.phase, self.news = 0, self.phase + 1, self.heard
 
 
 def swizzled(addresses):
@@ -48,7 +51,8 @@ def _arrive(it):
 
     def execute(warp, lanes):
         for lane in LANE[lanes]:
-            warp.block.barriers[address(warp)[lane]].update(1, int(size(warp)[lane]))
+            barrier = warp.block.barriers[address(warp)[lane]]
+            barrier.update(1, int(size(warp)[lane]), warp.clock.signal([lane]))
 
     return execute
 
@@ -60,7 +64,13 @@ def _wait(it):
     def execute(warp, lanes):
         barrier, own = warp.block.barriers[address(warp)[lanes][0]], parity(warp)[lanes][0]
         warp.write(it.operands[0], EVERY.astype(np.uint64), lanes)
-        return lambda: barrier.phase % 2 != own
+
+        def may_go_on():
+            if has_ended := barrier.phase % 2 != own:
+                warp.clock.learn(lanes, barrier.news)
+            return has_ended
+
+        return may_go_on
 
     return execute
 
@@ -83,7 +93,8 @@ def _send(it):
         assert block.threads, "a store to a block that has ended"
         array, where = reach(block, "shared", to(warp)[lanes] - (rank << _RANK_SHIFT), 16)
         array[where] = data
-        block.barriers[own_barrier].update(0, -data.size)
+        block.history.add("write", warp.clock, LANE[lanes], where)
+        block.barriers[own_barrier].update(0, -data.size, warp.clock.signal(lanes))
 
     return execute
 
@@ -108,11 +119,13 @@ def _load_box(it):
         block, (lane,) = warp.block, LANE[lanes]
         in_shared, inside, array, where = _box(warp, lane, sources, to(warp)[lane])
         done, block.shared[in_shared] = block.barriers[barrier(warp)[lane]], _UNDEFINED
+        block.history.add("write", warp.clock, lane, in_shared)
+        known = warp.clock.signal(lanes)
 
         def land():
             block.shared[in_shared] = 0
             block.shared[in_shared[inside]] = array[where]
-            done.update(0, -in_shared.size)
+            done.update(0, -in_shared.size, known)
 
         block.loads.append(land)
 
@@ -126,7 +139,8 @@ def _store_box(it):
     def execute(warp, lanes):
         (lane,) = LANE[lanes]
         in_shared, inside, array, where = _box(warp, lane, sources, start(warp)[lane])
-        warp.stores.append((array, where, in_shared[inside]))
+        warp.stores.append((lane, array, where, in_shared[inside]))
+        warp.block.history.add("read", warp.clock, lane, in_shared[inside])
 
     return execute
 
@@ -134,8 +148,9 @@ def _store_box(it):
 @decodes("cp.async.bulk.wait_group")
 def _await_stores(it):
     def execute(warp, lanes):
-        for array, where, in_shared in warp.stores:
+        for lane, array, where, in_shared in warp.stores:
             array[where] = warp.block.shared[in_shared]
+            warp.block.history.add("read", warp.clock, lane, in_shared)
         warp.stores.clear()
 
     return execute

@@ -12,6 +12,7 @@ import torch
 from mxfp4_mm._backends.plan import Address, TensorMap
 
 from .program import PARAMETER_PITCH, decodes, program_of
+from .races import Clock, History
 from .values import EVERY, LANE, UNWRITTEN
 
 _ENDED = -1
@@ -35,12 +36,17 @@ def _await_previous_kernel(it):
 
 
 @decodes(
-    *("fence", "prefetch", "setmaxnreg", "griddepcontrol.launch_dependents", "bar.warp.sync"),
+    *("fence", "prefetch", "setmaxnreg", "griddepcontrol.launch_dependents"),
     *("wgmma.fence", "cp.async.bulk.commit_group", "barrier.cluster.arrive"),
     "cp.async.bulk.prefetch",
 )
 def _without_effect_here(it):
     return lambda warp, lanes: None
+
+
+@decodes("bar.warp.sync")
+def _meet_in_warp(it):
+    return lambda warp, lanes: warp.clock.learn(lanes, warp.clock.signal(lanes))
 
 
 @decodes("bar.sync", "barrier.sync", "barrier.cluster.wait")
@@ -50,14 +56,17 @@ def _meet(it):
     def execute(warp, lanes):
         name, *count = [int(source(warp)[lanes][0]) for source in sources] or ["cluster"]
         blocks = [warp.block] if sources else warp.block.cluster
-        arrived, rounds = blocks[0].arrived, blocks[0].rounds
+        arrived, rounds, news = blocks[0].arrived, blocks[0].rounds, blocks[0].news
         arrived[name] += lanes.sum()
         own_round = rounds[name]
+        news[name, own_round] = np.maximum(news[name, own_round], warp.clock.signal(lanes))
 
         def may_go_on():
             if arrived[name] >= sum(count or (block.threads for block in blocks)):
                 arrived[name], rounds[name] = 0, rounds[name] + 1
-            return rounds[name] > own_round
+            if has_met := rounds[name] > own_round:
+                warp.clock.learn(lanes, news[name, own_round])
+            return has_met
 
         return may_go_on
 
@@ -74,7 +83,8 @@ class _Path:
 
 
 class _Warp:
-    def __init__(self, block, index, ids):
+    def __init__(self, block, index, ids, clock):
+        self.clock = clock
         self.block, self.paths, self.has_waited = block, [_Path(0, EVERY)], ~EVERY
         self.stores, self.products = [], [[]]  # which have begun and not been waited for
         self.registers = {name: np.full(32, value, np.uint64) for name, value in ids.items()}
@@ -138,7 +148,10 @@ class _Block:
         ids = {"%ntid.x": self.threads}
         for axis, own, size in zip("xyz", place, launch.grid, strict=True):
             ids |= {f"%ctaid.{axis}": own, f"%nctaid.{axis}": size}
-        self.warps = [_Warp(self, index, ids) for index in range(self.threads // 32)]
+        own_warps = self.threads // 32
+        first, warps = place[2] * own_warps, launch.grid[2] * own_warps
+        self.warps = [_Warp(self, i, ids, Clock(first + i, warps)) for i in range(own_warps)]
+        self.history, self.news = History(len(self.shared), warps), Counter()
 
 
 def _packed(arguments, tensors):
