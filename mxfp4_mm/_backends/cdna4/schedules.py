@@ -27,30 +27,31 @@ def split_k_tiles(call: Call, plan: Plan) -> tuple[int, int]:
     return cdiv(call.n, plan.columns * unit) * unit, down
 
 
-def _epilogues(call: Call) -> tuple[str, tuple[Address, ...]]:
-    """A kernel's last template arguments, and its last arguments."""
-    return (", AddBias", (Address("bias"),)) if call.bias else ("", ())
+def _epilogues(call: Call) -> dict[str, Address]:
+    """A kernel's last template arguments, each with its argument."""
+    return {"AddBias": Address("bias")} if call.bias else {}
+
+
+def _instance(template: str, *arguments: object) -> str:
+    return f"{template}<{', '.join(map(str, arguments))}>"
 
 
 def _split_k(x: Operands, plan: Plan) -> Schedule:
     call, reduction = x.call, plan.options[-1]
-    more_types, more = _epilogues(call)
-    template = ", ".join(map(str, (plan.rows, *plan.options)))
-    function = f"split_k<SplitK<{template}>{more_types}>"
+    body, epilogues = _instance("SplitK", plan.rows, *plan.options), _epilogues(call)
+    function = _instance("split_k", body, *epilogues)
     k_tiles = 2 * cdiv(call.k, 2 * K_TILE * plan.splits)  # a split is whole scale tiles
     splits, pairs = cdiv(call.k, K_TILE * k_tiles), plan.columns // PAIR_N
     slots = 0 if reduction == "Unsplit" else cdiv(call.m, plan.rows) * cdiv(call.n, PAIR_N)
     sizes = call.a_pitch, call.m, call.n, call.k, pairs, k_tiles, splits
     first, last = Address("counters"), ()
     if call.rotation:
-        function = (
-            f"rotated_split_k<SplitK<{template}>, {plan.rows}, {plan.options[0]}{more_types}>"
-        )
+        function = _instance("rotated_split_k", body, plan.rows, plan.options[0], *epilogues)
         first, last = Address("rotation"), (first,)  # type: ignore[assignment]
     launch = Launch(
         kernel_of(call, "split_k", function),
         (*split_k_tiles(call, plan), splits),
-        (x.a, *x.weights, first, *sizes, Address("scratch"), x.c, *last, *more),
+        (x.a, *x.weights, first, *sizes, Address("scratch"), x.c, *last, *epilogues.values()),
         threads=(QUANTISERS + pairs) * WAVE,
     )
     if reduction == "Polled":
@@ -60,13 +61,12 @@ def _split_k(x: Operands, plan: Plan) -> Schedule:
 
 
 def _medium(x: Operands, plan: Plan) -> Schedule:
-    call, pairs = x.call, plan.columns // PAIR_N
-    more_types, more = _epilogues(call)
-    function = f"medium<{more_types.removeprefix(', ')}>"
+    call, pairs, epilogues = x.call, plan.columns // PAIR_N, _epilogues(x.call)
+    sizes = call.a_pitch, call.m, call.n, call.k, pairs
     launch = Launch(
-        kernel_of(call, "medium", function, TILE_ROWS=plan.rows),
+        kernel_of(call, "medium", _instance("medium", *epilogues), TILE_ROWS=plan.rows),
         (*split_k_tiles(call, plan), 1),
-        (x.a, *x.weights, x.rotation, call.a_pitch, call.m, call.n, call.k, pairs, x.c, *more),
+        (x.a, *x.weights, x.rotation, *sizes, x.c, *epilogues.values()),
         threads=(QUANTISERS + pairs) * WAVE,
     )
     return Schedule([launch])
@@ -81,13 +81,13 @@ def _large(x: Operands, plan: Plan) -> Schedule:
         (x.a, quantised, x.rotation, call.a_pitch, call.m, call.k),
         threads=QUANTISERS * WAVE,
     )
-    more_types, more = _epilogues(call)
-    function = f"multiply_large<Large<{plan.rows}, {plan.columns}>{more_types}>"
+    epilogues = _epilogues(call)
+    function = _instance("multiply_large", _instance("Large", plan.rows, plan.columns), *epilogues)
     tiles = cdiv(call.m, plan.rows) * cdiv(call.n, plan.columns)
     product = Launch(
         kernel_of(call._replace(rotation=None), "large", function),
         (cdiv(tiles, DIES) * DIES, 1, 1),
-        (quantised, *x.weights, x.c, call.m, call.n, call.k, *more),
+        (quantised, *x.weights, x.c, call.m, call.n, call.k, *epilogues.values()),
         threads=plan.rows // _A_TILE_ROWS * WAVE,
     )
     return Schedule([prologue, product], across * down * _A_TILE_BYTES)

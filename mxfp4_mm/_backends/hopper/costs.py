@@ -3,7 +3,7 @@
 import csv
 from typing import Any, NamedTuple
 
-from ..call import Call
+from ..call import FUSED_ROTATIONS, Call
 from ..plan import Plan, cdiv
 from ..sources import text_of
 from .launches import K_TILE
@@ -13,7 +13,6 @@ from .preparers import chunks_and_head, has_spare_warps
 # within one of the chip's groups of up to 18. It is no question to the driver, so that all GPUs of
 # one kind choose the same plans and give the same bits.
 _USABLE = {1: 1, 2: 1, 3: 0.89, 4: 0.91, 5: 0.84, 6: 0.78, 7: 0.8, 8: 0.85}
-_NARROWEST_ROTATION = 32
 # Microseconds that a kind of plan must gain to be chosen. A second launch costs the caller's thread
 # 4, and the first copies by TMA are slower on an idle chip than the fit has them on average.
 _HANDICAPS = {"pipelined_bf16": 1.5, "pipelined_fp8": 1.5, "pipelined_each": 0.25}
@@ -78,7 +77,7 @@ def work_of(plan: Plan, call: Call, units: int) -> Work:
     if plan.kernel.startswith("pipelined"):  # starting early, it fills the first that are free
         resident = most_resident
     rounds = blocks / (usable * resident)
-    rotation = (call.rotation.width / _NARROWEST_ROTATION) ** 2 if call.rotation else 0
+    rotation = (call.rotation.width / FUSED_ROTATIONS[0]) ** 2 if call.rotation else 0
     sizes = tiles.rows, plan.columns, call.activations == "mxfp4", rotation, plan.splits, k_tiles
     of_a, beforehand = call.m * call.k / 1e6, 1.0
     if plan.kernel == "pipelined_all":

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 
 from ..call import FUSED_ROTATIONS, Call
-from ..plan import Plan, cdiv
+from ..plan import Plan
 from ..sources import constants
 from .costs import cost_of, products_of, tiles_of
-from .launches import K_TILE, SLICE
+from .launches import SLICE, divided
 
 _MOST_SPLITS, _MOST_GROUPED_SPLIT_ROWS = constants(
     "hopper/csrc/pipelined.cuh", "MOST_SPLITS", "MOST_GROUPED_SPLIT_ROWS"
@@ -97,7 +97,6 @@ def _has_registers(plan: Plan, rotation_width: int) -> bool:
 
 def _of_product(call: Call, units: int, in_layer: bool = False) -> Iterator[Plan]:
     """Every plan, less those with an empty split or too many."""
-    k_tiles = cdiv(call.k, K_TILE)
     for plan in _variants(call, in_layer):
         is_fp8, is_by_warp = plan.kernel == "pipelined_fp8", plan.kernel.startswith("warp_split")
         if (is_fp8 and call.m <= _FEW_ROWS) or (plan in _BY_PAIR and call.m > _MOST_PAIRS):
@@ -107,8 +106,8 @@ def _of_product(call: Call, units: int, in_layer: bool = False) -> Iterator[Plan
             continue
         room = _MOST_ROUNDS * units * int(plan.options[0] if plan.options else 1)
         for splits in range(2, min(int(room // tiles_of(plan, call).number), _MOST_SPLITS) + 1):
-            if cdiv(k_tiles, splits) * (splits - 1) < k_tiles:
-                yield plan._replace(splits=splits)
+            if divided(call, split := plan._replace(splits=splits))[1] == splits:
+                yield split
 
 
 def sensible(call: Call, units: int) -> dict[Plan, float]:

@@ -11,7 +11,9 @@ from .launches import FRAG_N, divided
 
 _CHUNK_ROWS, _CHUNK_K_TILES = constants("hopper/csrc/chunks.cuh", "CHUNK_ROWS", "CHUNK_K_TILES")
 (_STRIP,) = constants("hopper/csrc/schedulers.cuh", "STRIP")
-COUNTER_WORDS = 3 * 32
+(_LINE_BYTES,) = constants("hopper/csrc/tma.cuh", "LINE_BYTES")
+(_PASSES,) = constants("hopper/csrc/prepare.cuh", "K_TILE_JOBS")  # as chunks.cuh asserts
+COUNTER_WORDS = 3 * _LINE_BYTES // torch.int32.itemsize  # a line for each of AllBlocks::Counters
 _SPARE_WARPS = 2
 _LOWEST_WITH_SPARE = 80  # rows of a tile; a lower one leaves its schedulers no time to spare
 _LEAD = 2  # places that the head covers, until the spare warps have their first chunks done
@@ -51,7 +53,7 @@ def all_blocks(
     spare = _SPARE_WARPS * has_spare_warps(x.call, plan)
     undone = scratch.take(chunks.places * torch.int32.itemsize) if spare else None
     # Each warp of a block gets at least one pass.
-    share = max(cdiv(head.chunks, _blocks(x.call, plan, units)), plan.columns // FRAG_N // 4)
+    share = max(cdiv(head.chunks, _blocks(x.call, plan, units)), plan.columns // FRAG_N // _PASSES)
     sizes = *chunks, *head, cdiv(head.chunks, share), share
     argument = operand, Address("counters"), undone, *sizes, x.rotation
     return Preparers(f"AllBlocks<{spare}>", argument)

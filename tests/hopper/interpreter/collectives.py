@@ -3,7 +3,7 @@
 import numpy as np
 
 from .copies import swizzled
-from .memory import reach
+from .memory import reach_as
 from .program import decodes
 from .values import LANE, halves, typed, untyped
 
@@ -118,10 +118,10 @@ def _await_products(it):
 def _move_matrices(it):
     loads = it.parts[0] == "ldmatrix"
     names, address = it.names(not loads), it.address(loads)
+    kind = "read" if loads else "write"
 
     def execute(warp, lanes):
-        array, where = reach(warp.block, "shared", address(warp), 16)
-        warp.block.history.add("read" if loads else "write", warp.clock, LANE, where)
+        array, where = reach_as(kind, warp, lanes, "shared", address(warp), 16)
         transposed = where.reshape(4, 8, 8, 2).swapaxes(1, 2).reshape(4, -1)
         for name, own in zip(names, transposed, strict=True):
             if loads:

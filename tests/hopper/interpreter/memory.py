@@ -28,7 +28,7 @@ def reach(block, space, addresses, size):
     return block.parameters if space == "param" else block.shared, starts + np.arange(size)
 
 
-def _reach_as(kind, warp, lanes, space, addresses, size):
+def reach_as(kind, warp, lanes, space, addresses, size):
     array, where = reach(warp.block, space, addresses[lanes], size)
     if array is warp.block.shared:
         warp.block.history.add(kind, warp.clock, LANE[lanes], where)
@@ -49,7 +49,7 @@ def _load(it):
     size = bits(kind) // 8
 
     def execute(warp, lanes):
-        array, where = _reach_as("read", warp, lanes, space, address(warp), size * len(targets))
+        array, where = reach_as("read", warp, lanes, space, address(warp), size * len(targets))
         # The kernels mark with .cg what a launch before the previous one has written.
         is_early = array is _PROCESS and not warp.has_waited[lanes].all()
         assert not is_early or "cg" in it.parts, "a load before the wait"
@@ -67,7 +67,7 @@ def _store(it):
     size = bits(it.parts[-1]) // 8
 
     def execute(warp, lanes):
-        array, where = _reach_as("write", warp, lanes, space, address(warp), size * len(sources))
+        array, where = reach_as("write", warp, lanes, space, address(warp), size * len(sources))
         assert array is not _PROCESS or warp.has_waited[lanes].all(), "a store before the wait"
         array[where] = bytes_of(sources, size, warp, lanes)
 
@@ -80,7 +80,7 @@ def _count_atomically(it):
     address, (amount,), space = it.address(returns), it.sources(1 + returns), _space_of(it)
 
     def execute(warp, lanes):
-        array, where = _reach_as("atomic", warp, lanes, space, address(warp), 4)
+        array, where = reach_as("atomic", warp, lanes, space, address(warp), 4)
         assert array is not _PROCESS or warp.has_waited[lanes].all(), "an atomic before the wait"
         words, before = array.view(np.uint32), np.zeros(32, np.uint64)
         for lane, index in zip(LANE[lanes], where[:, 0] // 4, strict=True):
