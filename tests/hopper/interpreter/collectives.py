@@ -79,15 +79,35 @@ def _read_by_wgmma(warp, words):
     warp.block.history.add("read", warp.clock, 0, 2 * words[..., None] + (0, 1))
 
 
+def _fields(descriptor):
+    """The start, the pitches along k and along the rows, and the code of the swizzle."""
+    return *((descriptor >> at & 0x3FFF) * 16 for at in (0, 16, 32)), descriptor >> 62
+
+
+def _in_lines(descriptor, rows, ks):
+    """Each row is a swizzled line of 128 bytes."""
+    start, _, pitch, swizzle = _fields(descriptor)
+    assert swizzle == 1
+    return swizzled(start + rows // 8 * pitch + rows % 8 * 128 + ks * 2)
+
+
+def _in_cores(descriptor, rows, ks):
+    """A core has eight values of k, each with eight adjacent rows."""
+    start, k_pitch, row_pitch, swizzle = _fields(descriptor)
+    assert swizzle == 0
+    return start + rows // 8 * row_pitch + ks // 8 * k_pitch + ks % 8 * 16 + rows % 8 * 2
+
+
 @decodes("wgmma.mma_async")
 def _multiply_by_shared(it):
-    """Only in bf16, and with rows of 128 bytes that are swizzled."""
+    """Only in bf16."""
     assert it.parts[-1] == "bf16"
     targets, sums, left, (descriptor,) = it.names(0), *map(it.sources, (0, 1, 2))
-    offsets = np.arange(2 * len(targets))[:, None] * 128 + np.arange(16) * 2
+    locate = _in_cores if int(it.operands[-1]) else _in_lines
+    rows, ks = np.arange(2 * len(targets))[:, None], np.arange(16)
 
     def execute(warp, lanes):
-        where = swizzled((int(descriptor(warp)[0]) & 0x3FFF) * 16 + offsets) // 2
+        where = locate(int(descriptor(warp)[0]), rows, ks) // 2
         right = warp.block.shared.view(np.uint16)[where]
         warp.products[-1].append((where, right))
         _read_by_wgmma(warp, where)

@@ -99,16 +99,18 @@ def _send(it):
     return execute
 
 
-@decodes("cp.async.cg.shared.global")
+@decodes("cp.async.ca.shared.global", "cp.async.cg.shared.global")
 def _copy_by_lane(it):
-    to, start = it.address(0), it.address(1)
+    to, start, size = it.address(0), it.address(1), int(it.operands[2])
+    gives_zeros = it.source([*it.operands, "0"][3])
 
     def execute(warp, lanes):
         assert warp.has_waited[lanes].all(), "a copy before the wait for the previous kernel"
-        shared, in_shared = reach_as("write", warp, lanes, "shared", to(warp), 16)
-        array, where = reach(warp.block, "global", start(warp)[lanes], 16)
-        shared[in_shared] = _UNDEFINED
-        warp.copies[-1].append((LANE[lanes], in_shared, array[where]))
+        shared, in_shared = reach_as("write", warp, lanes, "shared", to(warp), size)
+        data, reads = np.zeros((32, size), np.uint8), lanes & (gives_zeros(warp) & 1 == 0)
+        array, where = reach(warp.block, "global", start(warp)[reads], size)
+        data[reads], shared[in_shared] = array[where], _UNDEFINED
+        warp.copies[-1].append((LANE[lanes], in_shared, data[lanes]))
 
     return execute
 

@@ -49,7 +49,7 @@ def _meet_in_warp(it):
     return lambda warp, lanes: warp.clock.learn(lanes, warp.clock.signal(lanes))
 
 
-@decodes("bar.sync", "barrier.sync", "barrier.cluster.wait")
+@decodes("bar.arrive", "bar.sync", "barrier.sync", "barrier.cluster.wait")
 def _meet(it):
     sources = [*map(it.source, it.operands)]
 
@@ -68,7 +68,7 @@ def _meet(it):
                 warp.clock.learn(lanes, news[name, own_round])
             return has_met
 
-        return may_go_on
+        return None if it.parts[1] == "arrive" else may_go_on
 
     return execute
 
