@@ -9,9 +9,16 @@ from task import TestSpec
 
 LAYERS = (3072, 1024), (7168, 2304), (2880, 2880), (14336, 4096), (4608, 7168), (3584, 18944)
 ROWS = 1, 3, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1000, 1536, 2048, 3000, 4096, 8192
-CASES = tuple(TestSpec(m=m, n=n, k=k, seed=0) for n, k in LAYERS for m in ROWS)
 CONTENDERS = GEMM, TUNED, FP8, W4A16, CUBLAS, HUMMING, HUMMING_FP8
 RUNS = 15
+
+
+def cases(layers: Sequence[Sequence[int]]) -> list[TestSpec]:
+    """Each layer is its n and k."""
+    for n, k in layers:
+        if min(n, k) < 1 or n % 16 or k % 64:
+            raise ValueError(f"layer {n} x {k}: n must be a positive multiple of 16, and k of 64")
+    return [TestSpec(m=m, n=n, k=k, seed=0) for n, k in layers for m in ROWS]
 
 
 class Ratio(NamedTuple):

@@ -115,6 +115,14 @@ def main() -> int:
         action="store_true",
         help="instead, gemm and its options for m from 1 to 8,192 on six layers",
     )
+    parser.add_argument(
+        "--layer",
+        nargs=2,
+        type=int,
+        action="append",
+        metavar=("N", "K"),
+        help="sweep this layer in place of those six; repeat it for more",
+    )
     parser.add_argument("--gemm", action="store_true", help="also time gemm")
     parser.add_argument(
         "--output",
@@ -124,19 +132,24 @@ def main() -> int:
         help="where speed.json and .svg, or sweep.json and .svg, go (default: build)",
     )
     arguments = parser.parse_args()
+    is_sweep = arguments.sweep or arguments.layer
+    try:
+        cases = _sweep.cases(arguments.layer or _sweep.LAYERS) if is_sweep else BENCHMARKS
+    except ValueError as error:
+        parser.error(str(error))
     ours = [OURS, GEMM] if arguments.gemm else [OURS]
-    names = [*_sweep.CONTENDERS] if arguments.sweep else [*ours, *PEERS, FLOOR]
-    results = Results(describe_gpu(), _sweep.RUNS if arguments.sweep else RUNS, names, rows=[])
+    names = [*_sweep.CONTENDERS] if is_sweep else [*ours, *PEERS, FLOOR]
+    results = Results(describe_gpu(), _sweep.RUNS if is_sweep else RUNS, names, rows=[])
     arguments.output.mkdir(parents=True, exist_ok=True)
-    json_path = arguments.output / ("sweep.json" if arguments.sweep else "speed.json")
+    json_path = arguments.output / ("sweep.json" if is_sweep else "speed.json")
 
-    for case in _sweep.CASES if arguments.sweep else BENCHMARKS:
+    for case in cases:
         row = measure(case, {name: CONTENDERS[name] for name in names}, results.runs)
         print(f"{row.label}: {row.plan}", file=sys.stderr, flush=True)
         results.rows.append(row)
         results.save(json_path)  # after each shape, so that an interrupted run keeps its figures
     print(results.table())
-    if arguments.sweep:
+    if is_sweep:
         print(_sweep.summary(results))
     draw(results, json_path.with_suffix(".svg"))
     return int(any(why != MISSING for row in results.rows for why in row.untimed.values()))

@@ -78,6 +78,15 @@ def test_the_fit_recovers_a_formula_from_its_own_times():
     assert max(costs.regrets(times, fitted)) < 1.02
 
 
+def test_a_sweep_takes_other_layers_and_refuses_one_that_gemm_would(monkeypatch, capsys):
+    shapes = [(case["m"], case["n"], case["k"]) for case in _sweep.cases([(512, 3584)])]
+    assert shapes == [(m, 512, 3584) for m in _sweep.ROWS]
+    monkeypatch.setattr("sys.argv", ["speed", "--layer", "512", "3584", "--layer", "512", "100"])
+    with pytest.raises(SystemExit):
+        speed.main()
+    assert "layer 512 x 100: n must be" in capsys.readouterr().err
+
+
 def test_the_sweep_shares_no_layer_with_the_fit():
     assert not set(_sweep.LAYERS) & set(costs.LAYERS)
 
