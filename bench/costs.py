@@ -43,7 +43,7 @@ MIXTURES = [
 ]
 TOKENS = [1, 2, 3, 6, 12, 24, 48, 100, 200, 400, 1000, 3000]
 UNITS = 132
-_WORTH_TIMING, _MOST_TIMED = 1.6, 16  # times the present lowest cost; and plans of one kernel
+_WORTH_TIMING, _MOST_TIMED = 1.6, 16  # times the present lowest cost; and plans of one kind
 _RUNS, _MOST_ROWS_BY_RECIPE = 5, 256
 
 
@@ -95,10 +95,10 @@ def worth_timing(call: Call) -> list[Plan]:
     worst_first = [plan for plan in reversed(ranked) if cost[plan] < _WORTH_TIMING * lowest]
     kept = {*{it._replace(then=None): it for it in worst_first}.values()}
     kept |= {*{it.then: it for it in worst_first}.values()}
-    by_kernel = defaultdict(list)
+    by_kind = defaultdict(list)
     for plan in filter(kept.__contains__, ranked):
-        by_kernel[plan.kernel].append(plan)
-    return [plan for own in by_kernel.values() for plan in own[:_MOST_TIMED]]
+        by_kind[costs.kind_of(plan, call)].append(plan)
+    return [plan for own in by_kind.values() for plan in own[:_MOST_TIMED]]
 
 
 def works_of(plan: Plan, call: Call) -> list[costs.Work]:

@@ -11,6 +11,7 @@ import torch
 import mxfp4_mm
 from mxfp4_mm._backends import hopper as backend
 from mxfp4_mm._backends.call import Call, Rotation
+from mxfp4_mm._backends.hopper.plans import most_splits
 from mxfp4_mm._backends.plan import Plan
 from mxfp4_mm._backends.tuner import trial_inputs
 from mxfp4_mm._exact import exact_gemm, round_once
@@ -33,8 +34,7 @@ def plans_of(call, splits=(1, 2, 3, 8)):
     plans = [it for it in plans if call.exact or it.kernel == "pipelined_fp8"]
     gpu.loader.load_ahead(it.kernel for plan in plans for it in gpu.schedule(call, plan).launches)
     for plan in plans:
-        is_whole = plan.kernel.startswith("warp_split") or (call.experts and plan.rows > 32)
-        for count in [1] if is_whole else splits:
+        for count in sorted({min(it, most_splits(plan, call)) for it in splits}):
             then = plan.then and plan.then._replace(splits=count)
             yield plan._replace(splits=count, then=then)
 

@@ -16,7 +16,7 @@ _USABLE = {1: 1, 2: 1, 3: 0.89, 4: 0.91, 5: 0.84, 6: 0.78, 7: 0.8, 8: 0.85}
 # 4, and the first copies by TMA are slower on an idle chip than the fit has them on average.
 _HANDICAPS = dict.fromkeys(("pipelined_bf16", "pipelined_fp8"), 1.75)
 _HANDICAPS |= dict.fromkeys(("pipelined_each", "pipelined_all", "pipelined_all_low"), 0.25)
-_TALLEST_LOW = 64  # rows of a tile whose weights hold up the first chunks of A
+_TALLEST_LOW = 64  # rows of a tile; two kernels behave differently on taller ones
 _UNEVEN = 1.25  # the rows of a busy expert over the mean
 
 
@@ -138,6 +138,8 @@ def kind_of(plan: Plan, call: Call) -> str:
     """Which constants apply. A layer's other launches are counted in with its two products."""
     if plan.kernel == "pipelined_all" and plan.rows <= _TALLEST_LOW:
         return "pipelined_all_low"
+    if plan.kernel == "warpgroup" and plan.rows > _TALLEST_LOW:
+        return "warpgroup_tall"
     return "grouped" if call.experts and plan.kernel == "pipelined_bf16" else plan.kernel
 
 

@@ -40,6 +40,9 @@ _MOST_PAIRS = 64  # that are worth a pass over their expert's weights each
 _WARPGROUP = _plans(
     "warpgroup", (16, 64), (32, 64), *itertools.product((16, 32, 48, 64), (128, 192))
 )
+# For many rows on a narrow layer, whose blocks could not prepare A as fast as they use it.
+_TALL_WARPGROUP = _plans("warpgroup", (96, 192), (96, 256), (128, 128), (128, 256))
+_MOST_TALL_SPLITS = 4  # more leave those no shared memory for the sums
 # Rows, columns, and the blocks that share a multiprocessor.
 _TALL = [(rows, 128, 1) for rows in range(64, 193, 16)]
 _LOW = (16, 128, 1), (32, 128, 1)
@@ -78,7 +81,7 @@ def _variants(call: Call, in_layer: bool = False) -> list[Plan]:
         return _BY_PAIR * (in_layer and width <= SLICE) + _GROUPED
     is_plain = call.activations == "bf16" and not width
     by_each = [it for it in _BY_EACH if is_plain or it.rows <= _MOST_ROUNDED_BY_EACH]
-    in_one_launch = _WARP_SPLIT + _WARPGROUP + by_each + _BY_ALL
+    in_one_launch = _WARP_SPLIT + _WARPGROUP + _TALL_WARPGROUP + by_each + _BY_ALL
     in_two = [it for it in _PREPARED if width or it.rows >= _LOWEST_PREPARED]
     in_two += _FP8 * (not call.exact and not width)
     return [it for it in in_one_launch if _can_rotate(it, width)] + in_two
@@ -96,20 +99,26 @@ def _can_rotate(plan: Plan, rotation_width: int) -> bool:
     return plan.rows * plan.columns <= (64 * 128 if is_narrowest else 32 * 128)
 
 
+def most_splits(plan: Plan, call: Call) -> int:
+    """That its kernel can add up."""
+    is_tall_and_grouped = call.experts and plan.rows > _MOST_GROUPED_SPLIT_ROWS
+    if plan.kernel.startswith("warp_split") or is_tall_and_grouped:
+        return 1
+    return _MOST_TALL_SPLITS if plan in _TALL_WARPGROUP else _MOST_SPLITS
+
+
 def _of_product(call: Call, units: int, in_layer: bool = False) -> Iterator[Plan]:
     """Every plan, less those with an empty split or too many."""
     for plan in _variants(call, in_layer):
-        is_fp8, is_by_warp = plan.kernel == "pipelined_fp8", plan.kernel.startswith("warp_split")
+        is_fp8 = plan.kernel == "pipelined_fp8"
         if (is_fp8 and call.m <= _FEW_ROWS) or (plan in _BY_PAIR and call.m > _MOST_PAIRS):
             continue
         if plan.kernel == "pipelined_all" and call.rotation and call.m > _MOST_ROTATED_BY_ALL:
             continue
         yield plan
-        if is_by_warp or (call.experts and plan.rows > _MOST_GROUPED_SPLIT_ROWS):
-            continue
         room = units * int(plan.options[0] if plan.options else 1) / tiles_of(plan, call).number
         most = max(int(_MOST_ROUNDS * room), min(int(_MOST_ROUNDS_IN_TWO * room), 2))
-        for splits in range(2, min(most, _MOST_SPLITS) + 1):
+        for splits in range(2, min(most, most_splits(plan, call)) + 1):
             if divided(call, split := plan._replace(splits=splits))[1] == splits:
                 yield split
 

@@ -50,10 +50,13 @@ struct SharedActivations {
 typedef Words StagedRow;
 template <u32 POLICY> DEVICE void store(const Buffer& c, u32 pitch, u32 row0, u32 column_byte,
                                         const Sums (&pair)[2], StagedRow*, u32 lane) {
+  Problem p = {};
+  p.c = (char*)c.base, p.n = pitch / BF16_BYTES;
   UNROLLED (u32 half = 0; half < 2; ++half)
-    if (const u32 byte = column_byte + half * FRAG_N * BF16_BYTES; byte < pitch)
-      store_fragment((char*)c.base + byte + 4 * lane_row(lane), pitch, row0, c.bytes / pitch, lane,
-                     pair[half], RESTORE, {}, 0);
+    if (const u32 column = column_byte / BF16_BYTES + half * FRAG_N; column < p.n) {
+      const FragmentStore store(p, 0, c.bytes / pitch, row0, column + 2 * lane_row(lane), lane, 0);
+      store(0, pair[half], RESTORE, {});
+    }
 }
 
 DEVICE Weights decode_low_bytes(const Array<Words, 2>& codes, const Array<u32, 2>& scales) {

@@ -16,6 +16,22 @@ DEVICE void publish_barriers() {
 DEVICE void reach_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
+// The same place in another block of the cluster.
+DEVICE u32 address_in(u32 block, const void* shared) {
+  u32 there;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(there) : "r"(address_of(shared)), "r"(block));
+  return there;
+}
+
+// Writes a lane's sums of COUNT fragments to another block, and counts the bytes at its barrier.
+template <u32 COUNT> DEVICE void send(u32 to, u32 barrier, const Sums* sums) {
+  UNROLLED (u32 i = 0; i < COUNT; ++i, to += WARP * sizeof(Sums))
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+                 " [%0], {%2, %3, %4, %5}, [%1];"
+                 ::"r"(to), "r"(barrier), "f"(sums[i].item[0]), "f"(sums[i].item[1]),
+                   "f"(sums[i].item[2]), "f"(sums[i].item[3]));
+}
+
 struct alignas(8) Barrier {
   unsigned long long state;
   DEVICE void expect(u32 arrivals) {
@@ -27,18 +43,6 @@ struct alignas(8) Barrier {
   DEVICE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
                  ::"r"(address_of(this)), "r"(bytes) : "memory");
-  }
-  // Writes a lane's sums of COUNT fragments to another block of the cluster, from `to` on, and
-  // counts the bytes at that block's barrier.
-  template <u32 COUNT> DEVICE void send(u32 block, Sums& to, const Sums* sums) {
-    u32 there, count;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(there) : "r"(address_of(&to)), "r"(block));
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(count) : "r"(address_of(this)), "r"(block));
-    UNROLLED (u32 i = 0; i < COUNT; ++i, there += WARP * sizeof(Sums))
-      asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-                   " [%0], {%2, %3, %4, %5}, [%1];"
-                   ::"r"(there), "r"(count), "f"(sums[i].item[0]), "f"(sums[i].item[1]),
-                     "f"(sums[i].item[2]), "f"(sums[i].item[3]));
   }
   // For the end of a phase of that parity. Before the first phase ends, parity 1 passes.
   DEVICE void wait(u32 parity) {

@@ -20,13 +20,29 @@ struct AddBias {
   DEVICE u32 operator()(u32 pair, u32 fetched) const { return plus(pair, fetched); }
 };
 
-// Stores a lane's share of a fragment: two adjacent columns, from `corner` on, of two rows.
-DEVICE void store_fragment(char* corner, u32 pitch, u32 row0, u32 rows, u32 lane, const Sums& sums,
-                           float factor, const Epilogue& epilogue, u32 fetched) {
-  UNROLLED (int i = 0; i < 2; ++i) {
-    const u32 row = row0 + 2 * lane_block(lane) + i;
-    const u32 pair = epilogue(to_bf16(sums.item[i] * factor, sums.item[i + 2] * factor), fetched);
-    asm volatile(IF_BELOW(2, 3, "st.global.u32 [%0], %1")
-                 ::"l"(corner + u64(row) * pitch), "r"(pair), "r"(row), "r"(rows));
+// Stores a lane's share of fragments that lie below one another: two adjacent columns of two rows.
+class FragmentStore {
+  char* first;
+  u32 pitch, fetched;
+  int rows;  // from `first` on
+
+ public:
+  // The tile starts at `tile_row0` and has `tile_rows`. The first fragment is `row0` further down.
+  DEVICE FragmentStore(const Problem& p, u32 tile_row0, u32 tile_rows, u32 row0, u32 column,
+                       u32 lane, u32 fetched)
+      : pitch(p.n * BF16_BYTES), fetched(fetched) {
+    const u32 row = row0 + 2 * lane_block(lane);
+    first = p.c + u64(tile_row0 + row) * pitch + column * BF16_BYTES, rows = tile_rows - row;
+    asm volatile("" : "+l"(first), "+r"(rows));  // or they are worked out once the sums are there
   }
-}
+
+  DEVICE void operator()(u32 f, const Sums& sums, float factor, const Epilogue& epilogue) const {
+    UNROLLED (u32 i = 0; i < 2; ++i) {
+      const u32 row = f * FRAG_M + i;
+      const u32 pair = epilogue(to_bf16(sums.item[i] * factor, sums.item[i + 2] * factor), fetched);
+      asm volatile("{ .reg .pred inside; setp.gt.s32 inside, %2, %3;"
+                   " @inside st.global.u32 [%0], %1; }"
+                   ::"l"(first + u64(row) * pitch), "r"(pair), "r"(rows), "r"(row));
+    }
+  }
+};

@@ -1,70 +1,92 @@
-// A warp's fragment of B, k-tile by k-tile. Two at a time are on their way to shared memory.
-// Loads to registers would not do, as ptxas makes a loop wait for all of those at once.
+// A warp's fragments of B, k-tile by k-tile. Two k-tiles at a time are on their way to shared
+// memory. Loads to registers would not do, as ptxas makes a loop wait for all of those at once.
 #pragma once
 #include "barrier.cuh"
 #include "operands.cuh"
 
-class FragmentStream {
-  static constexpr u32 UNIT = sizeof(Words), HALF_BYTES = B_K_TILE_BYTES / 2;
-  static constexpr u32 SLOT_BYTES = B_K_TILE_BYTES + SCALE_TILE_BYTES;
+// Fills the target with zeros, and reads nothing, unless operand 2 is below operand 3.
+#define COPY_OR_CLEAR(cache, bytes)              \
+  "{ .reg .pred past; setp.ge.u32 past, %2, %3;" \
+  " cp.async." cache ".shared.global [%0], [%1], " bytes ", past; }"
 
-  const u32 length, lane, slots;
-  const char *codes, *scales;  // what this lane copies next
-  u32 scale_step;
-  // A lane makes three copies for a k-tile: of each half of the codes, and of the scale tile. These
-  // are where they go, and for how many k-tiles. The units of the codes are swizzled by block.
-  u32 to[3] = {(lane ^ lane / 16) * UNIT, (lane ^ lane / 16 ^ 4) * UNIT + HALF_BYTES,
-               B_K_TILE_BYTES + lane * UNIT};
-  u32 ends[3] = {ceil_div(length, K_TILE), length / K_TILE,
-                 lane < SCALE_TILE_BYTES / UNIT ? ceil_div(length, K_TILE) : 0};
-  u32 codes_at[LANE_COLUMNS], scales_at;  // what this lane decodes
+template <u32 RUNNING> DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(RUNNING) : "memory");
+}
+
+// FRAGS is one, or two that share their scale tiles.
+template <u32 FRAGS> class FragmentStream {
+  static constexpr u32 UNIT = sizeof(Words), BLOCK_BYTES = FRAG_N * UNIT;
+  static constexpr u32 SCALES = FRAGS * B_K_TILE_BYTES, SLOT_BYTES = SCALES + SCALE_TILE_BYTES;
+
+  // The codes are swizzled by block. Gaps between the blocks would make the copies slower.
+  DEVICE static u32 place_of(u32 block, u32 row) {
+    return block * BLOCK_BYTES + (row ^ (block % 2 + block / 2 * 4)) * UNIT;
+  }
+
+  // Each half of the warp copies a half of the k-tile: its two blocks, and their scales.
+  const char *codes[FRAGS], *scales;
+  u32 scale_step, own_k_tiles, codes_to, scales_to;
+  u32 codes_at, scales_at;  // what this lane decodes
 
   DEVICE void copy(u32 k_tile, u32 slot) {
-    const char* const own = codes + slot * B_K_TILE_BYTES;
-    const char* const from[] = {own, own + HALF_BYTES, scales};
-    UNROLLED (u32 i = 0; i < 3; ++i)
-      asm volatile(IF_BELOW(2, 3, "cp.async.cg.shared.global [%0], [%1], 16")
-                   ::"r"(slots + slot * SLOT_BYTES + to[i]), "l"(from[i]), "r"(k_tile), "r"(ends[i])
-                   : "memory");
+    UNROLLED (u32 i = 0; i < 2 * FRAGS; ++i) {
+      const u32 frag = i / 2, block = i % 2, to = (codes_to ^ block * UNIT) + block * BLOCK_BYTES;
+      asm volatile(COPY_OR_CLEAR("cg", "16")
+                   ::"r"(to + slot * SLOT_BYTES + frag * B_K_TILE_BYTES),
+                     "l"(codes[frag] + (slot * B_K_TILE_BYTES + block * BLOCK_BYTES)),
+                     "r"(k_tile), "r"(own_k_tiles) : "memory");
+    }
+    // By way of L1, as a scale tile serves two fragments and two k-tiles.
+    asm volatile(COPY_OR_CLEAR("ca", "8")
+                 ::"r"(scales_to + slot * SLOT_BYTES), "l"(scales + slot * scale_step), "r"(k_tile),
+                   "r"(own_k_tiles) : "memory");
     asm volatile("cp.async.commit_group;" ::: "memory");
-    codes += slot * 2 * B_K_TILE_BYTES, scales += scale_step, scale_step ^= SCALE_TILE_BYTES;
+    for (const char*& own : codes) own += slot * 2 * B_K_TILE_BYTES;
+    scales += slot * SCALE_TILE_BYTES;
   }
 
  public:
-  typedef Words Memory[2 * SLOT_BYTES / UNIT];
+  struct alignas(128) Memory { char slots[2][SLOT_BYTES]; };
 
-  // Of `length` values of k, from `k_tile0` on. This starts only the first k-tile, so that it comes
-  // sooner.
-  DEVICE FragmentStream(const Problem& p, u32 frag, u32 k_tile0, u32 length, Memory& memory,
-                        u32 lane)
-      : length(length), lane(lane), slots(address_of(memory)) {
-    codes = p.b + u64(frag) * (p.k * (FRAG_N / 2)) + (k_tile0 * B_K_TILE_BYTES + lane * UNIT);
-    scales = p.scales + u64(frag / 2) * (ceil_div(p.k, 2 * K_TILE) * SCALE_TILE_BYTES) +
-             (k_tile0 / 2 * SCALE_TILE_BYTES + lane * UNIT);
+  // Of `length` values of k, from `k_tile0` on. Fragments past the end of B repeat its last. This
+  // starts only the first k-tile, so that it comes sooner.
+  DEVICE FragmentStream(const Problem& p, u32 frag0, u32 k_tile0, u32 length, Memory& memory,
+                        u32 lane) {
+    const u32 half = lane / FRAG_N, slots = address_of(&memory), last = p.n / FRAG_N - 1;
+    const u32 first = k_tile0 * B_K_TILE_BYTES + 2 * half * BLOCK_BYTES + lane % FRAG_N * UNIT;
+    const u32 scale_pitch = ceil_div(p.k, 2 * K_TILE) * SCALE_TILE_BYTES;
+    UNROLLED (u32 i = 0; i < FRAGS; ++i)
+      codes[i] = p.b + u64(least(frag0 + i, last)) * (p.k * (FRAG_N / 2)) + first;
+    scales = p.scales + u64(least(frag0, last) / 2) * scale_pitch +
+             (k_tile0 / 2 * SCALE_TILE_BYTES + lane * 8);
     scale_step = k_tile0 % 2 * SCALE_TILE_BYTES;
-    scales_at = B_K_TILE_BYTES + k_tile0 % 2 * SCALE_K_STRIDE + frag % 2;
+    own_k_tiles = ceil_div(length - half * (K_TILE / 2), K_TILE);
+    codes_to = slots + place_of(2 * half, lane % FRAG_N), scales_to = slots + SCALES + lane * 8;
     copy(0, 0);
+    const u32 block = lane_block(lane), row = lane_row(lane) * LANE_COLUMNS;
+    codes_at = slots + place_of(block, row);
+    scales_at = slots + SCALES + (block * FRAG_N + row) * SCALE_ROW_STRIDE +
+                k_tile0 % 2 * SCALE_K_STRIDE + frag0 % 2;
   }
 
-  DEVICE void fill() {
+  DEVICE void fill(u32 lane) {
     copy(1, 1);
-    const u32 block = lane_block(lane), cell = block * FRAG_N + lane_row(lane) * LANE_COLUMNS;
-    UNROLLED (u32 i = 0; i < LANE_COLUMNS; ++i)
-      codes_at[i] = kept(((cell + i) ^ (block % 2 + block / 2 * 4)) * UNIT, lane);
-    scales_at = kept(scales_at + cell * SCALE_ROW_STRIDE, lane), ends[1] = kept(ends[1], lane);
-    for (u32& own : to) own = kept(own, lane);
+    auto keep = [&](auto&... own) { ((own = kept(own, lane)), ...); };
+    keep(own_k_tiles, codes_to, scales_to, codes_at, scales_at);
   }
 
-  // `slot` is k_tile % 2. Past k the weights are finite, but otherwise anything.
-  DEVICE Weights take(u32 k_tile, u32 slot) {
-    asm volatile("cp.async.wait_group 1;" ::: "memory");
-    __syncwarp();
-    const u32 at = slots + slot * SLOT_BYTES;
-    const auto* bytes = &shared_at<unsigned char>(at + (scales_at ^ slot * SCALE_K_STRIDE));
+  // Fragment by fragment. `slot` is k_tile % 2. Past k the weights are zero.
+  template <bool IS_PACED> DEVICE Weights take(u32 k_tile, u32 slot, u32 frag) {
+    if (frag == 0) await_copies<1>(), __syncwarp();
+    const auto* bytes =
+        &shared_at<unsigned char>((scales_at ^ slot * SCALE_K_STRIDE) + slot * SLOT_BYTES + frag);
     const ScalePair pair(bytes[0], bytes[SCALE_ROW_STRIDE]);
     Array<Words, LANE_COLUMNS> own;
-    UNROLLED (u32 i = 0; i < LANE_COLUMNS; ++i) own[i] = shared_at<Words>(at + codes_at[i]);
-    __syncwarp(), copy(k_tile + 2, slot);
-    return decode(own, pair, [&] { return k_tile * K_TILE + lane_block(lane) * BLOCK < length; });
+    UNROLLED (u32 i = 0; i < LANE_COLUMNS; ++i)
+      own[i] = shared_at<Words>((codes_at ^ i * UNIT) + slot * SLOT_BYTES + frag * B_K_TILE_BYTES);
+    if (frag == FRAGS - 1) __syncwarp(), copy(k_tile + 2, slot);
+    return decode<IS_PACED>(own, pair);
   }
+
+  DEVICE void finish() const { await_copies<0>(); }
 };

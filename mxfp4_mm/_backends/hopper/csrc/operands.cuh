@@ -12,7 +12,7 @@ DEVICE u32 largest_of(const Words& x) {
 }
 
 // The scales of two blocks from their largest magnitudes, times 65/64 for the sake of
-// `rounded_pair`. Scale byte 255 comes out as Inf.
+// `rounded`. Scale byte 255 comes out as Inf.
 DEVICE u32 scales_of(u32 largest) {
   constexpr u32 INFINITE = NAN_SCALE << FRACTION_BITS, ONE_64TH = both(2);
   u32 power = (smaller(largest, both(INFINITE - ROUND_UP)) + both(ROUND_UP)) & both(INFINITE);
@@ -24,14 +24,22 @@ DEVICE u32 pair_of(const Words& eight, int i) {
   return __byte_perm(eight.word[i / 2], eight.word[i / 2 + 2], i % 2 ? 0x7632 : 0x5410);
 }
 
-// That pair, rounded to the FP4 grid. Taken from x itself, x / 64 keeps just the bits that FP4 has.
+// A pair, rounded to the FP4 grid. Taken from x itself, x / 64 keeps just the bits that FP4 has.
 // Values below the scale share its grid, and the extra 64th keeps their difference within its power
 // of two. Nothing reaches 7, so no clamp.
-DEVICE u32 rounded_pair(const Words& eight, int i, u32 scale) {
-  u32 x = pair_of(eight, i);
+DEVICE u32 rounded(u32 x, u32 scale) {
   const u32 pivot = larger(x, scale), minus_a_64th = power_of_two(-6) | both(0x8000);
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(minus_a_64th), "r"(pivot));
   return minus(pivot, x);
+}
+DEVICE u32 rounded_pair(const Words& eight, int i, u32 scale) {
+  return rounded(pair_of(eight, i), scale);
+}
+
+// From two pairs, the larger of each, and then of what an adjacent lane has.
+DEVICE u32 largest_of_two_lanes(u32 x, u32 y) {
+  const u32 own = larger(__byte_perm(x, y, 0x5410), __byte_perm(x, y, 0x7632));
+  return larger(own, __shfl_xor_sync(~0u, own, 1));
 }
 
 // Four adjacent lanes share a row's k-tile, and each holds the same quarter of all four blocks.
@@ -39,9 +47,7 @@ DEVICE u32 rounded_pair(const Words& eight, int i, u32 scale) {
 DEVICE Array<u32, 2> largest_of_blocks(const Block& values) {
   Array<u32, 2> largest;
   UNROLLED (int i = 0; i < 2; ++i) {
-    const u32 x = largest_of(values[2 * i]), y = largest_of(values[2 * i + 1]);
-    largest[i] = larger(__byte_perm(x, y, 0x5410), __byte_perm(x, y, 0x7632));
-    largest[i] = larger(largest[i], __shfl_xor_sync(~0u, largest[i], 1));
+    largest[i] = largest_of_two_lanes(largest_of(values[2 * i]), largest_of(values[2 * i + 1]));
     largest[i] = larger(largest[i], __shfl_xor_sync(~0u, largest[i], 2));
   }
   return largest;
@@ -94,11 +100,16 @@ struct ScalePair {
 };
 
 // Of a word's eight codes, i and i + 4 for i = 2 half and 2 half + 1.
+//
+// Instructions that alternate between two pipes leave wgmma no cycles. A rotation is as good as the
+// last shift, and runs on the same pipe as the masks, so paced decoding is slower but leaves some.
+template <bool IS_PACED = false>
 DEVICE Array<u32, 2> decode_pairs(u32 word, u32 half, u32 factor) {
   u32 apart;  // the signs, moved away from their magnitudes
   asm("lop3.b32 %0, %1, %2, 0x01DC01DC, 0xE4;"
       : "=r"(apart) : "r"(half ? word >> 6 : word << 2), "r"(half ? word : word << 8));
-  return {times(apart << 4 & both(SPREAD_CODE), factor), times(apart & both(SPREAD_CODE), factor)};
+  const u32 moved = IS_PACED ? __funnelshift_l(apart, apart, 4) : apart << 4;
+  return {times(moved & both(SPREAD_CODE), factor), times(apart & both(SPREAD_CODE), factor)};
 }
 
 // The same of two columns, as the operand of one mma. Most scales need no second factor.
@@ -117,19 +128,16 @@ DEVICE Words decode_operand(const Array<u32, 2>& words, const Array<u32, 2>& sca
 
 // A lane's two blocks of weights as eight operands: 4 half + w comes from word w of each.
 typedef Array<Words, 8> Weights;
-template <class IsInside>
-DEVICE Weights decode(const Array<Words, 2>& codes, const ScalePair& scales, IsInside is_inside) {
+template <bool IS_PACED = false>
+DEVICE Weights decode(const Array<Words, 2>& codes, const ScalePair& scales) {
   Weights out;
   UNROLLED (u32 i = 0; i < 16; ++i) {
     const u32 half = i / 8, w = i / 2 % 4, column = i % 2;
-    const auto pairs = decode_pairs(codes[column].word[w], half, scales.first(column));
+    const auto pairs = decode_pairs<IS_PACED>(codes[column].word[w], half, scales.first(column));
     out[half * 4 + w].word[column] = pairs[0], out[half * 4 + w].word[column + 2] = pairs[1];
   }
-  scales.finish(out.item, is_inside);
+  scales.finish(out.item, [] { return true; });
   return out;
-}
-DEVICE Weights decode(const Array<Words, 2>& codes, const ScalePair& scales) {
-  return decode(codes, scales, [] { return true; });
 }
 
 // The plainest way to use all that: a lane rounds a whole block, and mma takes it from there.

@@ -29,15 +29,14 @@ constexpr u32 MULTIPLIERS_REGISTERS =
     (ALL_REGISTERS - Preparers::REGISTERS - Preparers::SPARE_REGISTERS) / GROUPS;
 
 template <u32 REGISTERS> DEVICE void keep_only() {
-  if constexpr (TAKES_REGISTERS && REGISTERS)
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+  if constexpr (TAKES_REGISTERS && REGISTERS) give_registers<REGISTERS>();
 }
 
 typedef MainLoop::Stage Stage;
 typedef Line Staging[GROUPS][ROWS];
 DEVICE constexpr u32 shared_bytes(u32 blocks) { return (228 / blocks - 1) << 10; }
 constexpr u32 BESIDE_RING = sizeof(Staging) + Preparers::SHARED_BYTES +
-                            ceil_div(sizeof(MainLoop::Memory) + 384, 1024) * 1024;
+                            ceil_div(sizeof(MainLoop::Memory) + 768, 1024) * 1024;
 constexpr u32 STAGES = least((shared_bytes(RESIDENT) - BESIDE_RING) / sizeof(Stage), 8);
 
 struct Pipelined {
@@ -50,7 +49,7 @@ struct Pipelined {
     };
     MainLoop::Memory of_loop;
     Ring<Stage, STAGES>::Barriers barriers[STAGES];
-    Barrier delivered[FRAGS_N];
+    Splits<FRAGS_M> splits[FRAGS_N];
     Preparers::Memory of_preparers;
   };
   static_assert(sizeof(Memory) <= shared_bytes(RESIDENT));
@@ -85,14 +84,13 @@ struct Pipelined {
         own->landed.expect(1), own->filled.expect(1 + Preparers::ARRIVALS);
         own->drained.expect(FRAGS_N);
       }
-    memory.delivered[warp].expect(1), memory.of_loop.set_up(warp);
+    memory.splits[warp].set_up_barrier(), memory.of_loop.set_up(warp);
     publish_barriers();
   }
 
   DEVICE void multiply_tiles() {
     await_previous_kernel(), let_next_kernel_start();
-    if (TAKES_REGISTERS)
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MULTIPLIERS_REGISTERS));
+    if constexpr (TAKES_REGISTERS) take_registers<MULTIPLIERS_REGISTERS>();
     preparers.start(*this);
     scheduler.for_each_tile(p, [&](const Tile& tile) { compute(tile); });
     await_sources_read();
@@ -181,14 +179,12 @@ struct Pipelined {
       const u32 unit = swizzled(row, warp % GROUP_WARPS * 2 + lane / 8 % 2);
       UNROLLED (u32 f = 0; f < FRAGS_M; f += 2) {
         if (Scheduler::RAGGED && f * FRAG_M >= tile.rows) break;
-        u32 pairs[4];
+        Words pairs;
         UNROLLED (u32 i = 0; i < 4; ++i) {
           const float* two = sums[f + i / 2].item + i % 2 * 2;
-          pairs[i] = epilogue(to_bf16(two[0], two[1]), fetched[i % 2]);
+          pairs.word[i] = epilogue(to_bf16(two[0], two[1]), fetched[i % 2]);
         }
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-                     ::"r"(address_of(&staging[f * FRAG_M + row][unit])), "r"(pairs[0]),
-                       "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+        store_transposed(address_of(&staging[f * FRAG_M + row][unit]), pairs);
       }
     }
     if constexpr (Scheduler::RAGGED) {  // TMA would write the rows below the tile too
@@ -204,10 +200,6 @@ struct Pipelined {
     }
   }
 
-  DEVICE Splits<FRAGS_M> splits() const {
-    return {warp, lane, memory.inboxes, memory.delivered[warp]};
-  }
-
   // The sums are sent into the memory that was the ring.
   DEVICE void add_splits(Sums (&sums)[FRAGS_M], const Tile& tile) const {
     preparers.leave_ring(), reach_cluster();
@@ -216,18 +208,20 @@ struct Pipelined {
     const u32 adjacent = lane_row(lane) + 7 * is_odd;
     const u32 fetched = epilogue.fetch_adjacent(column_of(tile, adjacent));
     const u32 own = MainLoop::INTERLEAVED ? interleaved_column() : warp * FRAG_N + adjacent;
-    const u32 column = tile.frag0 * FRAG_N + own, pitch = p.n * BF16_BYTES;
+    const u32 column = tile.frag0 * FRAG_N + own;
     const u32 rows = (tile.frag0 + warp) * FRAG_N < p.n ? tile.rows : 0;
-    char* const corner = p.c + u64(tile.row0) * pitch + column * BF16_BYTES;
-    const auto own_splits = splits();
-    own_splits.expect(), await_cluster();
-    own_splits.add(sums, [&](u32 f, Sums total) {
-      UNROLLED (u32 row = 0; row < 2 * !MainLoop::INTERLEAVED; ++row) {
-        float &low = total.item[row], &high = total.item[row + 2];
-        const float traded = __shfl_xor_sync(~0u, is_odd ? low : high, 4);
-        low = is_odd ? traded : low, high = is_odd ? high : traded;
-      }
-      store_fragment(corner, pitch, f * FRAG_M, rows, lane, total, 1, epilogue, fetched);
+    if (lane < 2) memory.splits[warp].find_route(warp, lane, memory.inboxes);
+    await_cluster();
+    memory.splits[warp].add(sums, lane, [&](u32 row0) {
+      const FragmentStore store(p, tile.row0, rows, row0, column, lane, fetched);
+      return [=](u32 f, Sums total) {
+        UNROLLED (u32 row = 0; row < 2 * !MainLoop::INTERLEAVED; ++row) {
+          float &low = total.item[row], &high = total.item[row + 2];
+          const float traded = __shfl_xor_sync(~0u, is_odd ? low : high, 4);
+          low = is_odd ? traded : low, high = is_odd ? high : traded;
+        }
+        store(f, total, 1, epilogue);
+      };
     });
   }
 };

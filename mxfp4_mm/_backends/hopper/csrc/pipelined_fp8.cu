@@ -157,8 +157,9 @@ struct MainLoop : LoopDefaults {
     kernel.scheduler.for_each_tile(in.p, [&](const Tile& tile) {
       const u32 frag = tile.frag0 + in.warp;
       _Pragma("unroll 1") for (u32 f = 0; f < FRAGS_M; ++f)
-        if (frag * FRAG_N < in.p.n && kernel.splits().owns(f))
-          recompute(in.p, kernel.epilogue, arguments, tile.row0 + f * FRAG_M, frag, in.lane);
+        if (frag * FRAG_N < in.p.n && kernel.memory.splits[in.warp].owns(f))
+          recompute(in.p, kernel.epilogue, arguments, tile.row0 + f * FRAG_M, frag,
+                    kept(in.lane, in.lane));  // or ptxas spills it on one of the tiles
     });
   }
 };

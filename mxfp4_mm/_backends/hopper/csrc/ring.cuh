@@ -4,7 +4,7 @@
 #include "tma.cuh"
 #include "wgmma.cuh"
 
-constexpr u32 GROUP_WARPS = 4, GROUP_THREADS = GROUP_WARPS * WARP, GROUPS = FRAGS_N / GROUP_WARPS;
+constexpr u32 GROUPS = FRAGS_N / GROUP_WARPS;
 
 struct Corners { Corner codes, scales; };  // of a k-tile of the weights
 

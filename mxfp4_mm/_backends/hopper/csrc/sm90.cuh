@@ -5,6 +5,7 @@
 // The weights are the matrix instructions' first operand, so a fragment of A has only FRAG_M rows.
 // A lane holds one block of one of them, and the same block of LANE_COLUMNS rows of B.
 constexpr u32 WARP = 32, FRAG_M = 8, LANE_COLUMNS = 2;
+constexpr u32 GROUP_WARPS = 4, GROUP_THREADS = GROUP_WARPS * WARP;  // which run a wgmma together
 DEVICE u32 lane_row(u32 lane) { return lane / 4; }
 DEVICE u32 lane_block(u32 lane) { return lane % 4; }
 DEVICE u32 warp_index() { return __shfl_sync(~0u, threadIdx.x / WARP, 0); }
@@ -18,6 +19,14 @@ DEVICE bool is_elected() {
   return is_elected;
 }
 DEVICE void keep_order() { asm volatile("" ::: "memory"); }
+
+// Whole groups of warps call these, with the registers that each thread is to have.
+template <u32 REGISTERS> DEVICE void give_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+template <u32 REGISTERS> DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
 
 // Every kernel may start while the one before it is still running. Until it has waited for that
 // one, it must write nothing, and read nothing that that one may write, weights included.
@@ -56,6 +65,14 @@ DEVICE u32 to_bf16(float low, float high) {
 }
 DEVICE float half_of(u32 pair, u32 half) {
   return __uint_as_float(half ? pair & 0xFFFF0000 : pair << 16);
+}
+
+// Writes four matrices of 8 x 8 values to shared memory, transposed. A lane has two adjacent values
+// of each, and names the place of one of their columns.
+DEVICE void store_transposed(u32 to, const Words& pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(to), "r"(pairs.word[0]), "r"(pairs.word[1]), "r"(pairs.word[2]),
+                 "r"(pairs.word[3]) : "memory");
 }
 
 DEVICE void mma(Sums& sums, const Words& first, u32 second_low, u32 second_high) {

@@ -1,45 +1,41 @@
 // Hopper has to decode B and round A in software, so from a few dozen rows up it needs a kernel
 // that does each once for a large tile of C, and keeps wgmma busy meanwhile.
 //
-// A block has a tile of ROWS x COLUMNS. One warp for each fragment of B decodes and multiplies.
-// ROUNDERS more round A for all of them, into a ring of STAGES k-tiles. The blocks of a cluster
-// divide k between them.
+// A block has a tile of ROWS x COLUMNS. Each of its MULTIPLIERS decodes one or two fragments of B,
+// and multiplies. Other warps round A for all of them, into a ring. The blocks of a cluster divide
+// k between them.
 #include "epilogues.cuh"
 #include "fragment_stream.cuh"
-#include "prologues.cuh"
+#include "rounder.cuh"
 #include "splits.cuh"
-#include "wgmma.cuh"
+#include "turns.cuh"
 
+constexpr u32 TALLEST_LOW = 64;  // rows of a tile
 constexpr u32 FRAGS_M = ROWS / FRAG_M, FRAGS_N = COLUMNS / FRAG_N;
-constexpr u32 ROUNDERS = FRAGS_M > 4 ? FRAGS_M : 4, STAGES = 4;
+constexpr u32 OWN_FRAGS = COLUMNS > 192 ? 2 : 1, MULTIPLIERS = FRAGS_N / OWN_FRAGS;
+constexpr u32 GROUPS = MULTIPLIERS / GROUP_WARPS, STAGES = ROWS > TALLEST_LOW ? 2 : 4;
+typedef Rounder<FRAGS_M, STAGES> Rounding;
+typedef FragmentStream<OWN_FRAGS> Stream;
 typedef Splits<FRAGS_M>::Inbox Inbox;  // the launch makes room for as many as are sent
 
-struct alignas(1024) Stage {
-  Words operand[2][ROWS][8];  // two halves of a k-tile, their units swizzled by row
-  Barrier filled, drained;
-};
+// On these tiles, decoding and multiplying take about as long as each other, and overlap least.
+constexpr bool TAKES_TURNS = ROWS > 32 && ROWS <= TALLEST_LOW && GROUPS > 1;
+constexpr bool IS_PACED = TAKES_TURNS && GROUPS > 2;  // with fewer, that measured slower
 
-// A warp's place in the ring.
-struct Cursor {
-  const u32 first;  // in shared memory
-  u32 offset, parity = 0;
-
-  DEVICE u32 address() const { return first + offset; }
-  DEVICE Stage& operator[](u32 ahead) const { return (&shared_at<Stage>(address()))[ahead]; }
-  DEVICE void advance(u32 stages) {
-    offset += stages * sizeof(Stage);
-    if (offset >= STAGES * sizeof(Stage)) offset -= STAGES * sizeof(Stage), parity ^= 1;
-  }
-};
+// Where the sums need it, two whole groups that round give registers to those that multiply.
+constexpr bool TAKES_REGISTERS = ROWS > TALLEST_LOW && COLUMNS > 128;
+constexpr u32 WARPS = MULTIPLIERS + (TAKES_REGISTERS ? 2 * GROUP_WARPS : Rounding::WARPS);
+constexpr u32 ROUNDERS_REGISTERS = GROUPS > 2 ? 72 : 56;
+constexpr u32 MULTIPLIERS_REGISTERS = GROUPS > 2 ? 112 : 200;
 
 struct Warpgroup {
   struct Memory {
     union {
-      struct { Stage ring[STAGES]; FragmentStream::Memory streams[FRAGS_N]; };
+      struct { Rounding::Ring ring; Stream::Memory streams[MULTIPLIERS]; };
       // Or a launch that starts early may put two blocks on each multiprocessor that is free.
       char too_much_for_two[COLUMNS > 64 ? 114 << 10 : 1];
     };
-    Barrier delivered[FRAGS_N];
+    Splits<FRAGS_M> splits[FRAGS_N];
   };
 
   const Problem p;
@@ -51,102 +47,87 @@ struct Warpgroup {
   const u32 lane = threadIdx.x % WARP, warp = warp_index();
 
   // The scheduler: the grid's axes are the tiles across C, the tiles down it, and the splits of k.
-  const u32 row0 = blockIdx.y * ROWS, rows = least(p.m - row0, ROWS);
-  const u32 k_tile0 = blockIdx.z * split_k_tiles;
-  const u32 length = least(p.k - k_tile0 * K_TILE, split_k_tiles * K_TILE);
-  const u32 k_tiles = ceil_div(length, K_TILE), whole_k_tiles = length / K_TILE;
-  const u32 own_frag = blockIdx.x * FRAGS_N + warp, frag = least(own_frag, p.n / FRAG_N - 1);
+  const u32 row0 = blockIdx.y * ROWS, k_tile0 = blockIdx.z * split_k_tiles;
+  const Slab slab{row0, least(p.m - row0, ROWS), k_tile0,
+                  least(p.k - k_tile0 * K_TILE, split_k_tiles * K_TILE)};
+  const u32 frag0 = blockIdx.x * FRAGS_N + warp * OWN_FRAGS;
 
   DEVICE void run() {
     await_previous_kernel(), let_next_kernel_start();
-    if (warp < FRAGS_N) multiply_fragment();
-    else round_activations();
+    if (warp < MULTIPLIERS) multiply_fragments();
+    else round_activations(warp - MULTIPLIERS);
   }
 
-  // Called once a warp's first loads are on their way.
-  DEVICE void set_up_barriers() {
-    if (lane == 0 && warp < FRAGS_N) {
-      if (warp < STAGES)
-        memory.ring[warp].filled.expect(FRAGS_M), memory.ring[warp].drained.expect(FRAGS_N);
-      memory.delivered[warp].expect(1);
+  // Every warp calls this once its first loads are on their way.
+  template <class Work> DEVICE void await_barriers(Work while_cluster_meets) {
+    asm volatile("barrier.sync 0;" ::: "memory");
+    if (gridDim.z > 1) reach_cluster(), while_cluster_meets(), await_cluster();
+  }
+
+  DEVICE void round_activations(u32 index) {
+    Rounding rounder(p, slab, index, lane);
+    if constexpr (TAKES_REGISTERS) give_registers<ROUNDERS_REGISTERS>();
+    prologue.stage(index), await_barriers([] {});
+    if (!TAKES_REGISTERS || index < Rounding::WARPS) rounder.run(memory.ring, prologue);
+  }
+
+  DEVICE void multiply_fragments() {
+    auto* const splits = memory.splits + warp * OWN_FRAGS;
+    Stream stream(p, frag0, k_tile0, slab.length, memory.streams[warp], lane);
+    if (lane == 0) {
+      if (auto* own = memory.ring.barriers + warp; warp < STAGES)
+        own->filled.expect(Rounding::PER_K_TILE), own->drained.expect(MULTIPLIERS);
+      UNROLLED (u32 i = 0; i < OWN_FRAGS; ++i) splits[i].set_up_barrier();
       publish_barriers();
     }
-    asm volatile("barrier.sync 0;" ::: "memory");
-    if (gridDim.z > 1) reach_cluster(), await_cluster();
-  }
-
-  // A rounder keeps to one fragment, takes every STRIDE-th k-tile, and loads two of them ahead.
-  DEVICE void round_activations() {
-    constexpr u32 STRIDE = ROUNDERS / FRAGS_M;
-    const u32 rounder = warp - FRAGS_N, first = rounder / FRAGS_M, quarter = lane_block(lane);
-    const u32 row = rounder % FRAGS_M * FRAG_M + lane_row(lane);
-    const char* own_row = p.a + u64(row0 + least(row, rows - 1)) * p.a_pitch;
-    const Words* next = (const Words*)own_row + ((k_tile0 + first) * 16 + quarter);
-    Block values[2];
-    auto load = [&](u32 slot, u32 k_tile) {
-      const Words* from = next + slot * STRIDE * 16;
-      if (k_tile < k_tiles) values[slot][0] = from[0], values[slot][1] = from[4];
-      if (k_tile < whole_k_tiles) values[slot][2] = from[8], values[slot][3] = from[12];
-    };
-    load(0, first), load(1, first + STRIDE);
-    prologue.stage(rounder), set_up_barriers();
-    Cursor ring{kept(address_of(&memory)), first * u32(sizeof(Stage))};
-    const u32 units[] = {(quarter * 2) ^ row % 8, (quarter * 2 + 1) ^ row % 8};
-    auto round = [&](u32 slot, u32 k_tile) {
-      Stage& stage = ring[slot * STRIDE];
-      Block& own = values[slot];
-      if (k_tile >= whole_k_tiles) own[2] = own[3] = {}, pin(own);  // so that it stays a branch
-      const Block items = operand_of(prologue.staged(own));
-      stage.drained.wait(ring.parity ^ 1);
-      UNROLLED (int i = 0; i < 4; ++i) stage.operand[i / 2][row][units[i % 2]] = items[i];
-      publish_shared(), __syncwarp();
-      if (lane == 0) stage.filled.arrive();
-      load(slot, k_tile + 2 * STRIDE);
-    };
-    // Not a loop over the slots: with a rotation that stays rolled, and they go to local memory.
-    for (u32 k_tile = first; k_tile < k_tiles; k_tile += 2 * STRIDE, ring.advance(2 * STRIDE)) {
-      next += 2 * STRIDE * 16, round(0, k_tile);
-      if (k_tile + STRIDE >= k_tiles) return;
-      round(1, k_tile + STRIDE);
-    }
-  }
-
-  DEVICE void multiply(Sums (&sums)[FRAGS_M], Weights weights, const Cursor& ring, u32 ahead) {
-    pin(weights);
-    const Descriptor a = describe(ring.address(), ahead * sizeof(Stage) / sizeof(Words));
-    ring[ahead].filled.wait(ring.parity);
-    begin_products();
-    UNROLLED (u32 i = 0; i < 8; ++i) wgmma(sums, weights[i], a + (i / 4 * ROWS * 8 + i % 4 * 2));
-    commit_products(), await_products<0>(), pin(sums);
-    if (lane == 0) ring[ahead].drained.arrive();
-  }
-
-  DEVICE void multiply_fragment() {
-    FragmentStream stream(p, frag, k_tile0, length, memory.streams[warp], lane);
-    set_up_barriers(), stream.fill(), epilogue.prefetch(frag * FRAG_N);
-    const Splits<FRAGS_M> splits{warp, lane, inboxes, memory.delivered[warp]};
-    splits.expect();
-
-    Sums sums[FRAGS_M] = {};
-    Cursor ring{kept(address_of(&memory)), 0};
-    _Pragma("unroll 1") for (u32 k_tile = 0;; ring.advance(2)) {
-      multiply(sums, stream.take(k_tile, 0), ring, 0);
-      if (++k_tile == k_tiles) break;
-      multiply(sums, stream.take(k_tile, 1), ring, 1);
-      if (++k_tile == k_tiles) break;
-    }
-
-    const u32 column = frag * FRAG_N + 2 * lane_row(lane), pitch = p.n * BF16_BYTES;
-    const u32 fetched = epilogue.fetch_adjacent(column);
-    char* const corner = p.c + u64(row0) * pitch + column * BF16_BYTES;
-    splits.add(sums, [&](u32 f, const Sums& total) {
-      store_fragment(corner, pitch, f * FRAG_M, frag == own_frag ? rows : 0, lane, total, RESTORE,
-                     epilogue, fetched);
+    await_barriers([&] {
+      if (lane < 2 * OWN_FRAGS)
+        splits[lane / 2].find_route(warp * OWN_FRAGS + lane / 2, lane % 2, inboxes);
     });
+    stream.fill(lane);
+    if constexpr (TAKES_REGISTERS) take_registers<MULTIPLIERS_REGISTERS>();
+    epilogue.prefetch(least(frag0 * FRAG_N, p.n - 2));
+
+    const Turns<TAKES_TURNS * GROUPS> turns;
+    Sums sums[OWN_FRAGS][FRAGS_M] = {};
+    turns.begin(), multiply(sums, stream, turns);
+    UNROLLED (u32 i = 0; i < OWN_FRAGS; ++i)
+      splits[i].add(sums[i], lane, [&](u32 row) {
+        const u32 column = (frag0 + i) * FRAG_N + 2 * lane_row(lane);
+        const FragmentStore store(p, row0, column < p.n ? slab.rows : 0, row, column, lane,
+                                  epilogue.fetch_adjacent(least(column, p.n - 2)));
+        return [=](u32 f, const Sums& total) { store(f, total, RESTORE, epilogue); };
+      });
+    turns.end();
+  }
+
+  template <class Turns>
+  DEVICE void multiply(Sums (&sums)[OWN_FRAGS][FRAGS_M], Stream& stream, const Turns& turns) {
+    auto& ring = memory.ring;
+    const u32 start = ring.start();
+    u32 k_tile = 0;
+    auto step = [&](u32 ahead) {
+      auto& stage = ring.barriers_of(k_tile, ahead);
+      UNROLLED (u32 frag = 0; frag < OWN_FRAGS; ++frag) {
+        Weights weights = stream.take<IS_PACED>(k_tile + ahead, ahead, frag);
+        pin(weights);
+        if (frag == 0) stage.filled.wait(ring.parity_of(k_tile));
+        turns.take(), begin_products();
+        UNROLLED (u32 i = 0; i < 8; ++i)
+          wgmma<true>(sums[frag], weights[i], ring.operand(start, k_tile, ahead, i));
+        commit_products(), turns.pass_on(), await_products<0>(), pin(sums[frag]);
+      }
+      if (lane == 0) stage.drained.arrive();
+    };
+    _Pragma("unroll 1") do {
+      step(0);
+      if (k_tile + 1 < slab.k_tiles()) step(1);
+    } while ((k_tile += 2) < slab.k_tiles());
+    stream.finish();
   }
 };
 
-__global__ __launch_bounds__((FRAGS_N + ROUNDERS) * WARP, 1) void warpgroup(
+__global__ __launch_bounds__(WARPS * WARP, 1) void warpgroup(
     Problem p, Prologue prologue, Epilogue epilogue, u32 split_k_tiles) {
   __shared__ Warpgroup::Memory memory;
   extern __shared__ Inbox inboxes[];

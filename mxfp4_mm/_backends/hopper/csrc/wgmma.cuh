@@ -5,11 +5,19 @@
 
 typedef u64 Descriptor;
 
+// An address as a descriptor has it.
+DEVICE u32 units_of(u32 address) { return address / 16 % (1 << 14); }
+
 // Rows of 128 bytes, whose 16-byte units are swizzled by row, from a multiple of 1,024 bytes. The
 // operand starts some `units` after that address.
 DEVICE Descriptor describe(u32 address, u32 units) {
   constexpr Descriptor SWIZZLED_ROWS = 1ull << 62 | 64ull << 32;
-  return SWIZZLED_ROWS | (address / 16 % (1 << 14) + units);
+  return SWIZZLED_ROWS | (units_of(address) + units);
+}
+
+// Unswizzled cores of 8 x 8 values, with the bytes from one to the next along k and along the rows.
+DEVICE Descriptor describe_cores(u32 units, u32 k_pitch, u32 row_pitch) {
+  return u64(row_pitch / 16) << 32 | (k_pitch / 16 << 16) + units;
 }
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -55,18 +63,21 @@ template <u32 FRAGS_M> DEVICE void pin(Sums (&sums)[FRAGS_M]) {
 #define TEXT_192 TEXT_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
 #define INPUTS "r"(b.word[0]), "r"(b.word[1]), "r"(b.word[2]), "r"(b.word[3]), "l"(a)
 
-// `wgmma` takes 16 values of k in bf16. `wgmma_fp8` takes 32 in E5M2, and starts the sums anew
-// unless `add`. The last two arguments number the operands that follow the sums.
-#define WGMMA(rows, b_and_a, add_flag)                                                       \
+// `wgmma` takes 16 values of k in bf16, and if TRANSPOSED, A's rows are adjacent in memory.
+// `wgmma_fp8` takes 32 in E5M2, and starts the sums anew unless `add`. The last two arguments
+// number the operands that follow the sums.
+#define WGMMA(rows, b_and_a, flag)                                                             \
+  template <bool TRANSPOSED = false>                                                           \
   DEVICE void wgmma(Sums (&sums)[rows / FRAG_M], const Words& b, Descriptor a) {               \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32.bf16.bf16"               \
-                 " {" TEXT_##rows "}, " b_and_a ", 1, 1, 1, 0;" : SUMS_##rows : INPUTS);     \
-  }                                                                                          \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32.bf16.bf16"                 \
+                 " {" TEXT_##rows "}, " b_and_a ", 1, 1, 1, " flag ";"                         \
+                 : SUMS_##rows : INPUTS, "n"(int(TRANSPOSED)));                                \
+  }                                                                                            \
   DEVICE void wgmma_fp8(Sums (&sums)[rows / FRAG_M], const Words& b, Descriptor a, u32 add) {  \
-    asm volatile("{ .reg .pred add; setp.ne.u32 add, " add_flag ", 0;"                       \
-                 " wgmma.mma_async.sync.aligned.m64n" #rows "k32.f32.e5m2.e5m2"              \
-                 " {" TEXT_##rows "}, " b_and_a ", add, 1, 1; }"                             \
-                 : SUMS_##rows : INPUTS, "r"(add));                                          \
+    asm volatile("{ .reg .pred add; setp.ne.u32 add, " flag ", 0;"                             \
+                 " wgmma.mma_async.sync.aligned.m64n" #rows "k32.f32.e5m2.e5m2"                \
+                 " {" TEXT_##rows "}, " b_and_a ", add, 1, 1; }"                               \
+                 : SUMS_##rows : INPUTS, "r"(add));                                            \
   }
 WGMMA(16, "{%8, %9, %10, %11}, %12", "%13")
 WGMMA(32, "{%16, %17, %18, %19}, %20", "%21")

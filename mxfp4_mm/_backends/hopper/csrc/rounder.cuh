@@ -1,0 +1,130 @@
+// One of the warps that round A for a block of the warpgroup kernel. In each turn it rounds one
+// fragment of one k-tile, while the next turn's values are on their way to its registers.
+#pragma once
+#include "operands.cuh"
+#include "prologues.cuh"
+#include "rounded_ring.cuh"
+
+// The part of A that a block multiplies.
+struct Slab {
+  u32 row0, rows, k_tile0, length;
+  DEVICE u32 k_tiles() const { return ceil_div(length, K_TILE); }
+};
+
+template <u32 FRAGS, u32 STAGES> class Rounder {
+ public:
+  // In a tall tile a warp has two fragments. In a low one, two warps take turns at the k-tiles.
+  static constexpr u32 OWN_FRAGS = FRAGS > 8 ? 2 : 1, SHARERS = FRAGS < 4 ? 2 : 1;
+  static constexpr u32 PER_K_TILE = FRAGS / OWN_FRAGS, WARPS = PER_K_TILE * SHARERS;
+  typedef RoundedRing<FRAGS, STAGES> Ring;
+
+  // This starts the first loads.
+  DEVICE Rounder(const Problem& p, const Slab& slab, u32 index, u32 lane)
+      : p(p), slab(slab), lane(lane), first(SHARERS > 1 ? index / FRAGS : 0),
+        frag(index - first * FRAGS) {
+    UNROLLED (u32 i = 0; i < OWN_FRAGS; ++i)
+      next[i] = row_of(i) + unit_of(lane_block(lane), 0) * UNIT;
+    load(0, first);
+  }
+
+  DEVICE void run(Ring& ring, const Prologue& prologue) {
+    start_prefetching();
+    // For stmatrix, a lane names the place of what another has: one value of one quarter.
+    const u32 place = Ring::place_of(unit_of(lane % 8 / 2, 0), lane / 8 * 2 + lane % 2);
+    const u32 to = kept(address_of(ring.stages[0][frag]) + place, lane);
+    // Not a loop over the turns: with a rotation that stays rolled, and they go to local memory.
+    _Pragma("unroll 1") for (u32 k_tile = first; k_tile < k_tiles; k_tile += ahead_of(2)) {
+      round<0>(ring, prologue, to, k_tile);
+      if (OWN_FRAGS == 1 && k_tile + ahead_of(1) >= k_tiles) return;
+      round<1>(ring, prologue, to, k_tile);
+      for (const char*& own : next) own += ahead_of(2) * A_K_TILE_BYTES;
+      line += ahead_of(2) * A_K_TILE_BYTES;
+    }
+  }
+
+ private:
+  static constexpr u32 UNIT = sizeof(Words);
+  const Problem& p;
+  const Slab& slab;
+  const u32 lane, first, frag;  // the warp's first k-tile, and its first fragment
+  const u32 k_tiles = slab.k_tiles(), whole_k_tiles = slab.length / K_TILE;
+  const char *next[OWN_FRAGS], *line;
+  u32 prefetched_k_tiles;
+  Block values[2];  // of this turn and the next
+
+  // A lane has four units of a row. A prologue needs a quarter of each block. Without one, halves
+  // of two blocks take fewer instructions to round, and fewer requests to load.
+  DEVICE static constexpr u32 unit_of(u32 quarter, u32 i) {
+    return Prologue::IS_IDENTITY ? 2 * quarter + i % 2 + i / 2 * 8 : quarter + 4 * i;
+  }
+  DEVICE static constexpr u32 ahead_of(u32 turn) { return turn / OWN_FRAGS * SHARERS; }  // k-tiles
+
+  DEVICE const char* row_of(u32 own_frag) const {
+    const u32 row = (frag + own_frag * PER_K_TILE) * FRAG_M + lane_row(lane);
+    return p.a + u64(slab.row0 + least(row, slab.rows - 1)) * p.a_pitch +
+           (slab.k_tile0 + first) * A_K_TILE_BYTES;
+  }
+
+  DEVICE void load(u32 turn, u32 k_tile) {
+    const Words* from = (const Words*)(next[turn % OWN_FRAGS] + ahead_of(turn) * A_K_TILE_BYTES);
+    UNROLLED (u32 i = 0; i < 4; ++i)
+      if (k_tile + ahead_of(turn) < (i < 2 ? k_tiles : whole_k_tiles))
+        values[turn % 2][i] = from[unit_of(0, i)];
+  }
+
+  // The blocks along a row of tiles all read the same lines, so they share the prefetching.
+  DEVICE void start_prefetching() {
+    const u32 quarter = lane_block(lane);
+    const u32 sharing = gridDim.x >= 8 ? 7 : gridDim.x >= 4 ? 3 : gridDim.x >= 2;
+    const bool has_line = quarter < 2 * OWN_FRAGS && !((lane_row(lane) ^ blockIdx.x) & sharing);
+    line = row_of(quarter / 2 % OWN_FRAGS) + quarter % 2 * (A_K_TILE_BYTES / 2);
+    prefetched_k_tiles = has_line ? whole_k_tiles : 0;
+    prefetch(1, first), prefetch(2, first);
+    asm volatile("" : "+l"(line));
+    prefetched_k_tiles = kept(prefetched_k_tiles, lane);
+  }
+
+  DEVICE void prefetch(u32 own_k_tiles, u32 k_tile) const {
+    const u32 ahead = own_k_tiles * SHARERS;
+    asm volatile(IF_BELOW(1, 2, "prefetch.global.L2 [%0]")
+                 ::"l"(line + ahead * A_K_TILE_BYTES), "r"(k_tile + ahead),
+                   "r"(prefetched_k_tiles));
+  }
+
+  DEVICE static Array<u32, 4> scales_by_unit(const Block& own) {
+    if constexpr (Prologue::IS_IDENTITY) {
+      const u32 x = larger(largest_of(own[0]), largest_of(own[1]));
+      const u32 y = larger(largest_of(own[2]), largest_of(own[3]));
+      const u32 two = scales_of(largest_of_two_lanes(x, y));
+      return {both_of(two, 0), both_of(two, 0), both_of(two, 1), both_of(two, 1)};
+    }
+    const Array<u32, 2> largest = largest_of_blocks(own);
+    const u32 low = scales_of(largest[0]), high = scales_of(largest[1]);
+    return {both_of(low, 0), both_of(low, 1), both_of(high, 0), both_of(high, 1)};
+  }
+
+  template <u32 TURN> DEVICE void round(Ring& ring, const Prologue& prologue, u32 to, u32 k_tile) {
+    constexpr u32 AHEAD = ahead_of(TURN), OWN_FRAG = TURN % OWN_FRAGS;
+    Block& own = values[TURN];
+    if (k_tile + AHEAD >= whole_k_tiles) own[2] = own[3] = {}, pin(own);  // so it stays a branch
+    Block items = prologue.staged(own);
+    // A wait for one load is a wait for all, so the next ones start once these have been used.
+    if constexpr (ROUNDS_A) {
+      const Array<u32, 4> scales = scales_by_unit(items);
+      __syncwarp(), load(TURN + 1, k_tile);
+      UNROLLED (u32 i = 0; i < 16; ++i)
+        items[i / 4].word[i % 4] = rounded(items[i / 4].word[i % 4], scales[i / 4]);
+    }
+    auto& stage = ring.barriers_of(k_tile, AHEAD);
+    if (OWN_FRAG == 0) stage.drained.wait(Ring::parity_of(k_tile) ^ 1);
+    to += (k_tile % STAGES + AHEAD) * Ring::STAGE_BYTES;
+    to += OWN_FRAG * PER_K_TILE * Ring::FRAGMENT_BYTES;
+    UNROLLED (u32 i = 0; i < 4; ++i)
+      store_transposed(to + Ring::place_of(unit_of(0, i), 0), items[i]);
+    if (!ROUNDS_A) load(TURN + 1, k_tile);
+    if (OWN_FRAG < OWN_FRAGS - 1) return;
+    publish_shared(), __syncwarp();
+    if (lane == 0) stage.filled.arrive();
+    prefetch(TURN / OWN_FRAGS + 3, k_tile);
+  }
+};
