@@ -27,12 +27,15 @@ def test_only_inexact_calls_get_fp8_and_all_get_a_plan_that_needs_no_memory(opti
     ("shape", "plan"),
     [
         ((32, 4096, 512), "warp_split 16x32, 8, 2"),
+        ((32, 2880, 512), "warp_split 16x48, 8, 2"),
         ((4, 4096, 4096), "warp_split 8x32, 32, 1"),
         ((16, 2112, 7168), "warpgroup 16x192, 8 splits"),
         ((64, 7168, 2048), "warpgroup 64x128, 2 splits"),
         ((256, 3072, 1536), "warpgroup 64x192, 2 splits"),
         ((384, 3072, 1024), "warpgroup 48x192"),
         ((512, 3072, 1024), "warpgroup 64x192"),
+        ((4096, 1024, 4096), "warpgroup 128x256"),
+        ((4096, 576, 7168), "warpgroup 96x192"),
         ((128, 4608, 7168), "pipelined_all 128x128, 1, 3 splits"),
         ((384, 14336, 4096), "pipelined_all 192x128, 1"),
     ],
@@ -70,3 +73,8 @@ def test_a_reciprocal_fits_a_word_and_divides_exactly_below_2_to_the_31(value):
     assert reciprocal < 2**32
     for x in 0, value - 1, value, last - 1, last, 2**31 - 1:
         assert 2 * x * reciprocal >> 32 >> (value - 1).bit_length() == x // value
+
+
+def test_few_rows_on_a_wide_layer_are_not_split_for_the_sake_of_fuller_rounds():
+    """In two splits, Qwen2.5-7B's widest layer took 1.06 times as long."""
+    assert candidates(Call(8, 37888, 3584, "bf16"), 132)[0].splits == 1

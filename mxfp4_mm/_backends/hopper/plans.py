@@ -15,7 +15,7 @@ from .launches import SLICE, divided
 (_MOST_GROUPED_SPLIT_ROWS,) = constants("hopper/csrc/pipelined.cuh", "MOST_GROUPED_SPLIT_ROWS")
 _MOST_CLOSE = 7
 _CLOSE = 1.2  # times the lowest cost; a plan beyond that has hardly ever been the fastest
-_FEW_ROWS = 32  # for which FP8 gains nothing
+_FEW_ROWS = 32  # whose time goes on reading B, so that FP8 and fuller rounds gain nothing
 _MOST_ROUNDS = 2  # splitting k pays only while it gives idle multiprocessors work
 _MOST_ROUNDS_IN_TWO = 3  # clusters of two can fill the whole chip, which larger ones cannot
 _MOST_ROTATING_ROWS = 176  # of a tile; a taller one leaves no shared memory for the matrix
@@ -117,7 +117,9 @@ def _of_product(call: Call, units: int, in_layer: bool = False) -> Iterator[Plan
             continue
         yield plan
         room = units * int(plan.options[0] if plan.options else 1) / tiles_of(plan, call).number
-        most = max(int(_MOST_ROUNDS * room), min(int(_MOST_ROUNDS_IN_TWO * room), 2))
+        most = int(_MOST_ROUNDS * room)
+        if plan.rows > _FEW_ROWS:
+            most = max(most, min(int(_MOST_ROUNDS_IN_TWO * room), 2))
         for splits in range(2, min(most, most_splits(plan, call)) + 1):
             if divided(call, split := plan._replace(splits=splits))[1] == splits:
                 yield split

@@ -1,5 +1,5 @@
-// One of the warps that round A for a block of the warpgroup kernel. In each turn it rounds one
-// fragment of one k-tile, while the next turn's values are on their way to its registers.
+// One of the warps that round A for a block of the warpgroup kernel. In each step it rounds one
+// fragment of one k-tile, while the next step's values are on their way to its registers.
 #pragma once
 #include "operands.cuh"
 #include "prologues.cuh"
@@ -32,7 +32,7 @@ template <u32 FRAGS, u32 STAGES> class Rounder {
     // For stmatrix, a lane names the place of what another has: one value of one quarter.
     const u32 place = Ring::place_of(unit_of(lane % 8 / 2, 0), lane / 8 * 2 + lane % 2);
     const u32 to = kept(address_of(ring.stages[0][frag]) + place, lane);
-    // Not a loop over the turns: with a rotation that stays rolled, and they go to local memory.
+    // Not a loop over the steps: with a rotation that stays rolled, and they go to local memory.
     _Pragma("unroll 1") for (u32 k_tile = first; k_tile < k_tiles; k_tile += ahead_of(2)) {
       round<0>(ring, prologue, to, k_tile);
       if (OWN_FRAGS == 1 && k_tile + ahead_of(1) >= k_tiles) return;
@@ -50,14 +50,14 @@ template <u32 FRAGS, u32 STAGES> class Rounder {
   const u32 k_tiles = slab.k_tiles(), whole_k_tiles = slab.length / K_TILE;
   const char *next[OWN_FRAGS], *line;
   u32 prefetched_k_tiles;
-  Block values[2];  // of this turn and the next
+  Block values[2];  // of this step and the next
 
   // A lane has four units of a row. A prologue needs a quarter of each block. Without one, halves
   // of two blocks take fewer instructions to round, and fewer requests to load.
   DEVICE static constexpr u32 unit_of(u32 quarter, u32 i) {
     return Prologue::IS_IDENTITY ? 2 * quarter + i % 2 + i / 2 * 8 : quarter + 4 * i;
   }
-  DEVICE static constexpr u32 ahead_of(u32 turn) { return turn / OWN_FRAGS * SHARERS; }  // k-tiles
+  DEVICE static constexpr u32 ahead_of(u32 step) { return step / OWN_FRAGS * SHARERS; }  // k-tiles
 
   DEVICE const char* row_of(u32 own_frag) const {
     const u32 row = (frag + own_frag * PER_K_TILE) * FRAG_M + lane_row(lane);
@@ -65,11 +65,11 @@ template <u32 FRAGS, u32 STAGES> class Rounder {
            (slab.k_tile0 + first) * A_K_TILE_BYTES;
   }
 
-  DEVICE void load(u32 turn, u32 k_tile) {
-    const Words* from = (const Words*)(next[turn % OWN_FRAGS] + ahead_of(turn) * A_K_TILE_BYTES);
+  DEVICE void load(u32 step, u32 k_tile) {
+    const Words* from = (const Words*)(next[step % OWN_FRAGS] + ahead_of(step) * A_K_TILE_BYTES);
     UNROLLED (u32 i = 0; i < 4; ++i)
-      if (k_tile + ahead_of(turn) < (i < 2 ? k_tiles : whole_k_tiles))
-        values[turn % 2][i] = from[unit_of(0, i)];
+      if (k_tile + ahead_of(step) < (i < 2 ? k_tiles : whole_k_tiles))
+        values[step % 2][i] = from[unit_of(0, i)];
   }
 
   // The blocks along a row of tiles all read the same lines, so they share the prefetching.
@@ -103,15 +103,15 @@ template <u32 FRAGS, u32 STAGES> class Rounder {
     return {both_of(low, 0), both_of(low, 1), both_of(high, 0), both_of(high, 1)};
   }
 
-  template <u32 TURN> DEVICE void round(Ring& ring, const Prologue& prologue, u32 to, u32 k_tile) {
-    constexpr u32 AHEAD = ahead_of(TURN), OWN_FRAG = TURN % OWN_FRAGS;
-    Block& own = values[TURN];
+  template <u32 STEP> DEVICE void round(Ring& ring, const Prologue& prologue, u32 to, u32 k_tile) {
+    constexpr u32 AHEAD = ahead_of(STEP), OWN_FRAG = STEP % OWN_FRAGS;
+    Block& own = values[STEP];
     if (k_tile + AHEAD >= whole_k_tiles) own[2] = own[3] = {}, pin(own);  // so it stays a branch
     Block items = prologue.staged(own);
     // A wait for one load is a wait for all, so the next ones start once these have been used.
     if constexpr (ROUNDS_A) {
       const Array<u32, 4> scales = scales_by_unit(items);
-      __syncwarp(), load(TURN + 1, k_tile);
+      __syncwarp(), load(STEP + 1, k_tile);
       UNROLLED (u32 i = 0; i < 16; ++i)
         items[i / 4].word[i % 4] = rounded(items[i / 4].word[i % 4], scales[i / 4]);
     }
@@ -121,10 +121,10 @@ template <u32 FRAGS, u32 STAGES> class Rounder {
     to += OWN_FRAG * PER_K_TILE * Ring::FRAGMENT_BYTES;
     UNROLLED (u32 i = 0; i < 4; ++i)
       store_transposed(to + Ring::place_of(unit_of(0, i), 0), items[i]);
-    if (!ROUNDS_A) load(TURN + 1, k_tile);
+    if (!ROUNDS_A) load(STEP + 1, k_tile);
     if (OWN_FRAG < OWN_FRAGS - 1) return;
     publish_shared(), __syncwarp();
     if (lane == 0) stage.filled.arrive();
-    prefetch(TURN / OWN_FRAGS + 3, k_tile);
+    prefetch(STEP / OWN_FRAGS + 3, k_tile);
   }
 };

@@ -21,6 +21,8 @@ typedef Splits<FRAGS_M>::Inbox Inbox;  // the launch makes room for as many as a
 // On these tiles, decoding and multiplying take about as long as each other, and overlap least.
 constexpr bool TAKES_TURNS = ROWS > 32 && ROWS <= TALLEST_LOW && GROUPS > 1;
 constexpr bool IS_PACED = TAKES_TURNS && GROUPS > 2;  // with fewer, that measured slower
+// Where a k-tile takes long enough, the weights' copies can wait until wgmma has been started.
+constexpr bool REFILLS_LATE = ROWS >= TALLEST_LOW && !IS_PACED;
 
 // Where the sums need it, two whole groups that round give registers to those that multiply.
 constexpr bool TAKES_REGISTERS = ROWS > TALLEST_LOW && COLUMNS > 128;
@@ -109,13 +111,19 @@ struct Warpgroup {
     auto step = [&](u32 ahead) {
       auto& stage = ring.barriers_of(k_tile, ahead);
       UNROLLED (u32 frag = 0; frag < OWN_FRAGS; ++frag) {
-        Weights weights = stream.take<IS_PACED>(k_tile + ahead, ahead, frag);
+        auto refill = [&](bool is_late) {
+          if (is_late == REFILLS_LATE && frag == OWN_FRAGS - 1)
+            stream.refill(k_tile + ahead, ahead);
+        };
+        Weights weights = stream.take<IS_PACED>(ahead, frag, [&] { refill(false); });
         pin(weights);
         if (frag == 0) stage.filled.wait(ring.parity_of(k_tile));
         turns.take(), begin_products();
-        UNROLLED (u32 i = 0; i < 8; ++i)
+        UNROLLED (u32 i = 0; i < 8; ++i) {
+          if (i == 6) turns.pass_on();  // early, so that the next group leaves the unit no gap
           wgmma<true>(sums[frag], weights[i], ring.operand(start, k_tile, ahead, i));
-        commit_products(), turns.pass_on(), await_products<0>(), pin(sums[frag]);
+        }
+        commit_products(), refill(true), await_products<0>(), pin(sums[frag]);
       }
       if (lane == 0) stage.drained.arrive();
     };
