@@ -83,7 +83,6 @@ class Launch(NamedTuple):
     arguments: tuple[Argument, ...]
     threads: int | None = None  # by default, the kernel's launch bound
     shared_bytes: int = 0  # beyond what the kernel declares
-    cluster_width: int = 1  # on Hopper, a cluster also spans this many workgroups along x
 
 
 class Schedule(NamedTuple):

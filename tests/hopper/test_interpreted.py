@@ -16,7 +16,6 @@ pytestmark = pytest.mark.slow
 
 UNITS = 3  # so few that a block of the pipelined kernel has several tiles
 WARP_SPLIT, WARPGROUP = Plan("warp_split", 8, 32, (8, 4)), Plan("warpgroup", 16, 64, splits=3)
-SHARED = Plan("warpgroup_shared", 96, 128, (2,))
 PIPELINED = Plan("pipelined_bf16", 16, 128, (2,))
 BY_EACH, BY_ALL = (Plan(kernel, 16, 128, (1,)) for kernel in ("pipelined_each", "pipelined_all"))
 
@@ -62,9 +61,6 @@ def check(operation, plan, tensors, options):
         (Plan("warpgroup", 64, 192, splits=2), (59, 48, 1472), "mxfp4", 1),
         (Plan("warpgroup", 96, 192), (70, 48, 704), "bf16", 1),
         (Plan("warpgroup", 128, 256, splits=2), (109, 80, 704), "mxfp4", 2.0**20),
-        (SHARED, (59, 144, 1472), "mxfp4", 1),
-        (Plan("warpgroup_shared", 128, 256, (2,)), (109, 80, 704), "bf16", 2.0**20),
-        (Plan("warpgroup_shared", 96, 192, (3,)), (90, 208, 704), "mxfp4", 1),
         (PIPELINED._replace(options=(1,)), (19, 272, 320), "mxfp4", 2.0**20),
         (Plan("pipelined_bf16", 64, 128, (1,), 3), (40, 80, 1088), "bf16", 1),
         (BY_ALL, (21, 272, 704), "bf16", 1),

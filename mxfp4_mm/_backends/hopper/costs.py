@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ..call import FUSED_ROTATIONS, Call
 from ..plan import Plan, cdiv
 from ..sources import text_of
-from .launches import K_TILE, blocks_across, partners_of
+from .launches import K_TILE
 
 # The share of the multiprocessors that clusters of each size can fill, as a cluster must lie
 # within one of the chip's groups of up to 18. It is no question to the driver, so that all GPUs of
@@ -53,7 +53,7 @@ def products_of(call: Call) -> list[Call]:
 
 def tiles_of(plan: Plan, call: Call) -> Tiles:
     """The host never sees the routing, so for experts these are what random routing would give."""
-    across = blocks_across(call, plan)
+    across = cdiv(call.n, plan.columns)
     if not call.experts:
         return Tiles(across * cdiv(call.m, plan.rows), plan.rows, 1)
     choices = min(call.mixture.choices, call.experts) if call.mixture else 1
@@ -68,13 +68,12 @@ def tiles_of(plan: Plan, call: Call) -> Tiles:
 def work_of(plan: Plan, call: Call, units: int) -> Work:
     k_tiles: float = cdiv(call.k, K_TILE * plan.splits)
     warps_along_k, most_resident = 1, 2 if plan.columns == 64 else 1
-    if plan.options and plan.kernel != "warpgroup_shared":
+    if plan.options:
         most_resident = int(plan.options[-1])
     if plan.kernel.startswith("warp_split"):  # a warp takes half a k-tile at a time
         warps_along_k = int(plan.options[0])
         k_tiles = cdiv(2 * call.k, K_TILE * warps_along_k) / 2
-    tiles, cluster = tiles_of(plan, call), plan.splits * partners_of(plan)
-    usable = int(units * _USABLE[cluster]) or 1
+    tiles, usable = tiles_of(plan, call), int(units * _USABLE[plan.splits]) or 1
     blocks = tiles.number * plan.splits
     resident = min(-(-blocks // usable), most_resident)
     if plan.kernel.startswith("pipelined"):  # starting early, it fills the first that are free

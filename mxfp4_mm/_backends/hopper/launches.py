@@ -37,16 +37,6 @@ def divided(call: Call, plan: Plan) -> tuple[int, int]:
     return k_tiles, cdiv(call.k, K_TILE * k_tiles)
 
 
-def partners_of(plan: Plan) -> int:
-    """How many blocks, side by side, divide the rounding of their rows between them."""
-    return int(plan.options[0]) if plan.kernel == "warpgroup_shared" else 1
-
-
-def blocks_across(call: Call, plan: Plan) -> int:
-    """A block whose columns lie past C still rounds for its partners."""
-    return cdiv(call.n, plan.columns * partners_of(plan)) * partners_of(plan)
-
-
 def divisor(value: int) -> tuple[int, int]:
     """The struct of that name in divisor.cuh."""
     return value, cdiv(1 << 31 + (value - 1).bit_length(), value)

@@ -43,12 +43,6 @@ _WARPGROUP = _plans(
 # For many rows on a narrow layer, whose blocks could not prepare A as fast as they use it.
 _TALL_WARPGROUP = _plans("warpgroup", (96, 192), (96, 256), (128, 128), (128, 256))
 _MOST_TALL_SPLITS = 4  # more leave those no shared memory for the sums
-# Rows, columns, and the blocks side by side that divide the rounding of those rows.
-_SHARED = _plans(
-    "warpgroup_shared",
-    *itertools.product(range(64, 129, 16), (128, 256), (2,)),
-    *((64, 192, 2), (80, 192, 2), (96, 192, 2), (96, 192, 3)),
-)
 # Rows, columns, and the blocks that share a multiprocessor.
 _TALL = [(rows, 128, 1) for rows in range(64, 193, 16)]
 _LOW = (16, 128, 1), (32, 128, 1)
@@ -61,7 +55,7 @@ _BY_EACH = _plans("pipelined_each", *_LOW, _TALL[0], *_WIDE[:3])
 _MOST_ROUNDED_BY_EACH = 16  # rows; more are better rounded once, for all blocks
 _MOST_ROTATED_BY_ALL = 256  # rows; with more the spare warps fall behind, as mma waits for wgmma
 _LOWEST_PREPARED = 96  # rows; unless A is rotated, a launch of its own pays only if it is large
-_WITHOUT_SCRATCH = "warp_split", "warpgroup", "warpgroup_shared", "pipelined_each"
+_WITHOUT_SCRATCH = "warp_split", "warpgroup", "pipelined_each"
 _RAGGED_TALL = [it for it in _TALL if it[0] % 64 == 0]  # a ragged tile is only as high as its rows
 _GROUPED = _plans("pipelined_bf16", *_CROWDED, *_LOW, *_RAGGED_TALL, *_WIDE[:3], _WIDE[-1])
 _FP8 = _plans("pipelined_fp8", *_TALL)
@@ -97,8 +91,6 @@ def _can_rotate(plan: Plan, rotation_width: int) -> bool:
     """These kernels rotate A themselves, if they have the registers."""
     if not rotation_width:
         return True
-    if plan in _SHARED:
-        return False
     is_narrowest = rotation_width == FUSED_ROTATIONS[0]
     if plan.kernel == "warp_split":
         return is_narrowest and math.prod(map(int, plan.options)) <= _MOST_ROTATING_WARPS
@@ -110,7 +102,7 @@ def _can_rotate(plan: Plan, rotation_width: int) -> bool:
 def most_splits(plan: Plan, call: Call) -> int:
     """That its kernel can add up."""
     is_tall_and_grouped = call.experts and plan.rows > _MOST_GROUPED_SPLIT_ROWS
-    if plan.kernel.startswith("warp_split") or plan in _SHARED or is_tall_and_grouped:
+    if plan.kernel.startswith("warp_split") or is_tall_and_grouped:
         return 1
     return _MOST_TALL_SPLITS if plan in _TALL_WARPGROUP else _MOST_SPLITS
 

@@ -74,10 +74,10 @@ class Cuda(Runtime):
 
     def starter(self, function: c_void_p, launch: Launch, parameters: Any) -> Starter:
         """Every kernel may start before the one ahead of it ends, and waits for that itself."""
-        cluster = _Attribute(_CLUSTER, (launch.cluster_width, 1, launch.grid[2]))
+        cluster = _Attribute(_CLUSTER, (1, 1, launch.grid[2]))
         attributes = (_Attribute * 2)(_Attribute(_DEPENDENT_LAUNCH, (1,)), cluster)
         block = launch.threads or self._attribute(function, _MOST_THREADS), 1, 1
-        count = 1 + (launch.cluster_width * launch.grid[2] > 1)
+        count = 1 + (launch.grid[2] > 1)
         sizes = _Configuration(launch.grid, block, launch.shared_bytes, None, attributes, count)
         start = functools.partial(
             self._driver.cuLaunchKernelEx, byref(sizes), function, parameters, None

@@ -9,10 +9,8 @@ from ..plan import Address, Launch, Operands, Plan, Schedule, Scratch, cdiv
 from . import mixtures, pipelined, preparers
 from .launches import (
     FRAG_N,
-    blocks_across,
     divided,
     kernel_in,
-    partners_of,
     tile_macros,
     warp_split,
 )
@@ -34,11 +32,10 @@ def _warpgroup(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[La
     call, (k_tiles, splits) = x.call, divided(x.call, plan)
     inboxes = cdiv(2 * plan.columns // FRAG_N, splits) * (splits - 1)
     launch = Launch(
-        kernel_in("warpgroup", PARTNERS=partners_of(plan), **dict(it.split("=") for it in plan.options if isinstance(it, str)), **tile_macros(call, plan)),
-        (blocks_across(call, plan), cdiv(call.m, plan.rows), splits),
+        kernel_in("warpgroup", **tile_macros(call, plan)),
+        (cdiv(call.n, plan.columns), cdiv(call.m, plan.rows), splits),
         (x.problem, x.rotation, x.bias, k_tiles),
         shared_bytes=inboxes * plan.rows // 2 * FRAG_N * torch.float32.itemsize,
-        cluster_width=partners_of(plan),
     )
     return [launch]
 
@@ -75,7 +72,6 @@ def _pipelined_fp8(x: Operands, plan: Plan, units: int, scratch: Scratch) -> lis
 _LAUNCHES: dict[str, Callable[[Operands, Plan, int, Scratch], list[Launch]]] = {
     "warp_split": _warp_split,
     "warpgroup": _warpgroup,
-    "warpgroup_shared": _warpgroup,
     "pipelined_each": _pipelined_each,
     "pipelined_all": _pipelined_all,
     "pipelined_bf16": _pipelined,

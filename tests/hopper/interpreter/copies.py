@@ -34,13 +34,6 @@ def swizzled(addresses):
     return addresses ^ (addresses >> 7 & 7) << 4
 
 
-def _in_cluster(warp, address):
-    """The block that such an address lies in, and the address there."""
-    rank, there = divmod(address, 1 << _RANK_SHIFT)
-    assert warp.block.cluster[rank].threads, "an access to a block that has ended"
-    return warp.block.cluster[rank], there
-
-
 @decodes("mbarrier.init")
 def _set_up(it):
     address, (count,) = it.address(0), it.sources(1)
@@ -58,10 +51,8 @@ def _arrive(it):
 
     def execute(warp, lanes):
         for lane in LANE[lanes]:
-            block, there = warp.block, address(warp)[lane]
-            if "shared::cluster" in it.parts:
-                block, there = _in_cluster(warp, there)
-            block.barriers[there].update(1, int(size(warp)[lane]), warp.clock.signal([lane]))
+            barrier = warp.block.barriers[address(warp)[lane]]
+            barrier.update(1, int(size(warp)[lane]), warp.clock.signal([lane]))
 
     return execute
 
@@ -97,37 +88,13 @@ def _send(it):
     to, sources, barrier = it.address(0), it.sources(1), it.address(2)
 
     def execute(warp, lanes):
-        block, own_barrier = _in_cluster(warp, barrier(warp)[lanes][0])
-        array, where = reach(block, "shared", to(warp)[lanes] % (1 << _RANK_SHIFT), 16)
-        array[where] = data = bytes_of(sources, 4, warp, lanes)
+        rank, own_barrier = divmod(barrier(warp)[lanes][0], 1 << _RANK_SHIFT)
+        block, data = warp.block.cluster[rank], bytes_of(sources, 4, warp, lanes)
+        assert block.threads, "a store to a block that has ended"
+        array, where = reach(block, "shared", to(warp)[lanes] - (rank << _RANK_SHIFT), 16)
+        array[where] = data
         block.history.add("write", warp.clock, LANE[lanes], where)
         block.barriers[own_barrier].update(0, -data.size, warp.clock.signal(lanes))
-
-    return execute
-
-
-@decodes("cp.async.bulk.shared::cluster.shared::cta")
-def _copy_to_block(it):
-    to, start, (size,), barrier = it.address(0), it.address(1), it.sources(2), it.address(3)
-
-    def execute(warp, lanes):
-        (lane,) = LANE[lanes]
-        block, there = _in_cluster(warp, to(warp)[lane])
-        owner, own_barrier = _in_cluster(warp, barrier(warp)[lane])
-        assert owner is block and size(warp)[lane] % 16 == 0, "a malformed copy"
-        units = np.arange(0, int(size(warp)[lane]), 16)
-        array, where = reach(warp.block, "shared", start(warp)[lane] + units, 16)
-        _, in_shared = reach(block, "shared", there + units, 16)
-        warp.block.history.add("read", warp.clock, lane, where)
-        block.history.add("write", warp.clock, lane, in_shared)
-        data, block.shared[in_shared], known = array[where], _UNDEFINED, warp.clock.signal(lanes)
-
-        def land():
-            assert (array[where] == data).all(), "shared memory changed while it was being copied"
-            block.shared[in_shared] = data
-            block.barriers[own_barrier].update(0, -data.size, known)
-
-        warp.block.loads.append(land)
 
     return execute
 

@@ -139,7 +139,7 @@ class _Warp:
 
 
 class _Block:
-    def __init__(self, program, launch, place, rank, tensors):
+    def __init__(self, program, launch, place, tensors):
         self.threads = launch.threads or program.threads  # that have not ended
         self.shared = np.full(program.shared_bytes + launch.shared_bytes + 3 & ~3, 255, np.uint8)
         self.parameters, self.maps = _packed(launch.arguments, tensors)
@@ -150,7 +150,7 @@ class _Block:
         for axis, own, size in zip("xyz", place, launch.grid, strict=True):
             ids |= {f"%ctaid.{axis}": own, f"%nctaid.{axis}": size}
         own_warps = self.threads // 32
-        first, warps = rank * own_warps, launch.cluster_width * launch.grid[2] * own_warps
+        first, warps = place[2] * own_warps, launch.grid[2] * own_warps
         self.warps = [_Warp(self, i, ids, Clock(first + i, warps)) for i in range(own_warps)]
         self.history, self.news = History(len(self.shared), warps), Counter()
 
@@ -199,11 +199,9 @@ def run(schedule, tensors):
     tensors = tensors | {"scratch": scratch, "counters": counters}
     for launch in schedule.launches:
         program, (across, down, splits) = program_of(launch.kernel), launch.grid
-        assert across % launch.cluster_width == 0, "a grid that ends in a part of a cluster"
-        clusters = [*itertools.product(range(0, across, launch.cluster_width), range(down))]
+        clusters = [*itertools.product(range(across), range(down))]
         for x, y in shuffler.sample(clusters, len(clusters)):
-            places = [(x + i, y, z) for z in range(splits) for i in range(launch.cluster_width)]
-            blocks = [_Block(program, launch, it, rank, tensors) for rank, it in enumerate(places)]
+            blocks = [_Block(program, launch, (x, y, z), tensors) for z in range(splits)]
             for block in blocks:
                 block.cluster = blocks
             _run_cluster(program, blocks, shuffler)

@@ -17,13 +17,10 @@ DEVICE void reach_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" :::
 DEVICE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // The same place in another block of the cluster.
-DEVICE u32 address_in(u32 block, u32 here) {
-  u32 there;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(there) : "r"(here), "r"(block));
-  return there;
-}
 DEVICE u32 address_in(u32 block, const void* shared) {
-  return address_in(block, address_of(shared));
+  u32 there;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(there) : "r"(address_of(shared)), "r"(block));
+  return there;
 }
 
 // Writes a lane's sums of COUNT fragments to another block, and counts the bytes at its barrier.
@@ -42,17 +39,6 @@ struct alignas(8) Barrier {
   }
   DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address_of(this)) : "memory");
-  }
-  DEVICE void arrive_in(u32 block) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];"
-                 ::"r"(address_in(block, this)) : "memory");
-  }
-  // Copies published bytes to the same place in another block, whose barrier counts them.
-  DEVICE void copy_to(u32 block, u32 start, u32 bytes) {
-    asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
-                 " [%0], [%1], %2, [%3];"
-                 ::"r"(address_in(block, start)), "r"(start), "r"(bytes),
-                   "r"(address_in(block, this)) : "memory");
   }
   DEVICE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"

@@ -13,12 +13,6 @@ template <u32 RUNNING> DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(RUNNING) : "memory");
 }
 
-// A lane's part of one fragment in one k-tile.
-struct Codes {
-  Array<Words, LANE_COLUMNS> words;
-  ScalePair scales;
-};
-
 // FRAGS is one, or two that share their scale tiles.
 template <u32 FRAGS> class FragmentStream {
   static constexpr u32 UNIT = sizeof(Words), BLOCK_BYTES = FRAG_N * UNIT;
@@ -93,33 +87,6 @@ template <u32 FRAGS> class FragmentStream {
       own[i] = shared_at<Words>((codes_at ^ i * UNIT) + slot * SLOT_BYTES + frag * B_K_TILE_BYTES);
     after_reading();
     return decode<IS_PACED>(own, pair);
-  }
-
-  DEVICE Codes read(u32 slot, u32 frag) {
-    if (frag == 0) await_copies<1>(), __syncwarp();
-    const auto* bytes =
-        &shared_at<unsigned char>((scales_at ^ slot * SCALE_K_STRIDE) + slot * SLOT_BYTES + frag);
-    const ScalePair pair(bytes[0], bytes[SCALE_ROW_STRIDE]);
-    Array<Words, LANE_COLUMNS> own;
-    UNROLLED (u32 i = 0; i < LANE_COLUMNS; ++i)
-      own[i] = shared_at<Words>((codes_at ^ i * UNIT) + slot * SLOT_BYTES + frag * B_K_TILE_BYTES);
-    return {own, pair};
-  }
-
-  DEVICE void refill_any(u32 k_tile) {
-    __syncwarp();
-    const u32 slot = k_tile % 2 * SLOT_BYTES;
-    UNROLLED (u32 i = 0; i < 2 * FRAGS; ++i) {
-      const u32 frag = i / 2, block = i % 2, to = (codes_to ^ block * UNIT) + slot;
-      asm volatile(COPY_OR_CLEAR("cg", "16")
-                   ::"r"(to + (block * BLOCK_BYTES + frag * B_K_TILE_BYTES)),
-                     "l"(codes[frag] + block * BLOCK_BYTES), "r"(k_tile + 2), "r"(own_k_tiles) : "memory");
-    }
-    asm volatile(COPY_OR_CLEAR("ca", "8")
-                 ::"r"(scales_to + slot), "l"(scales), "r"(k_tile + 2), "r"(own_k_tiles) : "memory");
-    asm volatile("cp.async.commit_group;" ::: "memory");
-    for (const char*& own : codes) own += B_K_TILE_BYTES;
-    scales += scale_step, scale_step ^= SCALE_TILE_BYTES;
   }
 
   // Once the last fragment of a k-tile has been read.

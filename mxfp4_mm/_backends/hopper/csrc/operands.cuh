@@ -140,19 +140,6 @@ DEVICE Weights decode(const Array<Words, 2>& codes, const ScalePair& scales) {
   return out;
 }
 
-// Four of those. `is_inside` says whether the lane's block lies within k.
-template <bool IS_PACED, class IsInside> DEVICE Block decode_four(
-    const Array<Words, 2>& codes, const ScalePair& scales, u32 half, IsInside is_inside) {
-  Block out;
-  UNROLLED (u32 i = 0; i < 8; ++i) {
-    const u32 w = i / 2, column = i % 2;
-    const auto pairs = decode_pairs<IS_PACED>(codes[column].word[w], half, scales.first(column));
-    out[w].word[column] = pairs[0], out[w].word[column + 2] = pairs[1];
-  }
-  scales.finish(out.item, is_inside);
-  return out;
-}
-
 // The plainest way to use all that: a lane rounds a whole block, and mma takes it from there.
 struct Activations { u32 pair[16]; };
 

@@ -2,14 +2,8 @@
 //
 // wgmma reads A from there transposed: 16 bytes hold one value of k for the eight rows of a
 // fragment. So stmatrix puts the values in the order in which codes decode, at no cost.
-//
-// PARTNERS blocks with the same rows may make a cluster. Each then rounds a share of the fragments,
-// and copies those to the others' rings. So a stage is free only once all of them have drained it.
 #pragma once
 #include "wgmma.cuh"
-
-// The rank of the block that is so many after this one, going round the cluster.
-DEVICE u32 partner(u32 later) { return (blockIdx.x + later) % PARTNERS; }
 
 template <u32 FRAGS, u32 STAGES> class RoundedRing {
   // Eight values of k make a core, and two cores an operand. With the gap, a store's rows lie on
@@ -40,26 +34,4 @@ template <u32 FRAGS, u32 STAGES> class RoundedRing {
     return (barriers + k_tile % STAGES)[ahead];
   }
   DEVICE static u32 parity_of(u32 k_tile) { return k_tile / STAGES % 2; }
-
-  // A warp has published its part of a stage. With partners, that is the fragment at `fragment`.
-  DEVICE static void hand_over(Barriers& stage, u32 fragment, u32 lane) {
-    if constexpr (PARTNERS == 1) {
-      if (lane == 0) stage.filled.arrive();
-    } else if (is_elected()) {
-      UNROLLED (u32 i = 1; i < PARTNERS; ++i)
-        stage.filled.copy_to(partner(i), fragment, FRAGMENT_BYTES);
-      stage.filled.arrive_expecting((PARTNERS - 1) * FRAGMENT_BYTES);
-    }
-  }
-
-  // A warp has multiplied by a stage.
-  DEVICE static void hand_back(Barriers& stage, u32 lane) {
-    if (lane > 0) return;
-    UNROLLED (u32 i = 1; i < PARTNERS; ++i) stage.drained.arrive_in(partner(i));
-    stage.drained.arrive();
-  }
-
-  DEVICE void await_free(u32 k_tile, u32 ahead) {
-    barriers_of(k_tile, ahead).drained.wait(parity_of(k_tile) ^ 1);
-  }
 };

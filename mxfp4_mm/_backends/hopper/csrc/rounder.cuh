@@ -14,16 +14,14 @@ struct Slab {
 template <u32 FRAGS, u32 STAGES> class Rounder {
  public:
   // In a tall tile a warp has two fragments. In a low one, two warps take turns at the k-tiles.
-  static constexpr u32 BLOCK_FRAGS = FRAGS / PARTNERS;  // that this block rounds
-  static constexpr u32 OWN_FRAGS = BLOCK_FRAGS > 8 ? 2 : 1, SHARERS = BLOCK_FRAGS < 4 ? 2 : 1;
-  static constexpr u32 PER_K_TILE = BLOCK_FRAGS / OWN_FRAGS, WARPS = PER_K_TILE * SHARERS;
-  static_assert(FRAGS % PARTNERS == 0 && (PARTNERS == 1 || OWN_FRAGS == 1));
+  static constexpr u32 OWN_FRAGS = FRAGS > 8 ? 2 : 1, SHARERS = FRAGS < 4 ? 2 : 1;
+  static constexpr u32 PER_K_TILE = FRAGS / OWN_FRAGS, WARPS = PER_K_TILE * SHARERS;
   typedef RoundedRing<FRAGS, STAGES> Ring;
 
   // This starts the first loads.
   DEVICE Rounder(const Problem& p, const Slab& slab, u32 index, u32 lane)
-      : p(p), slab(slab), lane(lane), first(SHARERS > 1 ? index / BLOCK_FRAGS : 0),
-        frag(index + (partner(0) - first) * BLOCK_FRAGS) {
+      : p(p), slab(slab), lane(lane), first(SHARERS > 1 ? index / FRAGS : 0),
+        frag(index - first * FRAGS) {
     UNROLLED (u32 i = 0; i < OWN_FRAGS; ++i)
       next[i] = row_of(i) + unit_of(lane_block(lane), 0) * UNIT;
     load(0, first);
@@ -42,12 +40,6 @@ template <u32 FRAGS, u32 STAGES> class Rounder {
       for (const char*& own : next) own += ahead_of(2) * A_K_TILE_BYTES;
       line += ahead_of(2) * A_K_TILE_BYTES;
     }
-  }
-
-  // The block must last for as long as its partners may arrive at its barriers.
-  DEVICE void await_partners(Ring& ring) const {
-    const u32 past = k_tiles + (k_tiles + first) % SHARERS;
-    UNROLLED (u32 i = 0; i < STAGES; i += SHARERS) ring.await_free(past + i, 0);
   }
 
  private:
@@ -82,9 +74,9 @@ template <u32 FRAGS, u32 STAGES> class Rounder {
 
   // The blocks along a row of tiles all read the same lines, so they share the prefetching.
   DEVICE void start_prefetching() {
-    const u32 quarter = lane_block(lane), own = blockIdx.x / PARTNERS, all = gridDim.x / PARTNERS;
-    const u32 sharing = all >= 8 ? 7 : all >= 4 ? 3 : all >= 2;
-    const bool has_line = quarter < 2 * OWN_FRAGS && !((lane_row(lane) ^ own) & sharing);
+    const u32 quarter = lane_block(lane);
+    const u32 sharing = gridDim.x >= 8 ? 7 : gridDim.x >= 4 ? 3 : gridDim.x >= 2;
+    const bool has_line = quarter < 2 * OWN_FRAGS && !((lane_row(lane) ^ blockIdx.x) & sharing);
     line = row_of(quarter / 2 % OWN_FRAGS) + quarter % 2 * (A_K_TILE_BYTES / 2);
     prefetched_k_tiles = has_line ? whole_k_tiles : 0;
     prefetch(1, first), prefetch(2, first);
@@ -123,7 +115,8 @@ template <u32 FRAGS, u32 STAGES> class Rounder {
       UNROLLED (u32 i = 0; i < 16; ++i)
         items[i / 4].word[i % 4] = rounded(items[i / 4].word[i % 4], scales[i / 4]);
     }
-    if (OWN_FRAG == 0) ring.await_free(k_tile, AHEAD);
+    auto& stage = ring.barriers_of(k_tile, AHEAD);
+    if (OWN_FRAG == 0) stage.drained.wait(Ring::parity_of(k_tile) ^ 1);
     to += (k_tile % STAGES + AHEAD) * Ring::STAGE_BYTES;
     to += OWN_FRAG * PER_K_TILE * Ring::FRAGMENT_BYTES;
     UNROLLED (u32 i = 0; i < 4; ++i)
@@ -131,8 +124,7 @@ template <u32 FRAGS, u32 STAGES> class Rounder {
     if (!ROUNDS_A) load(STEP + 1, k_tile);
     if (OWN_FRAG < OWN_FRAGS - 1) return;
     publish_shared(), __syncwarp();
-    const u32 fragment = address_of(ring.stages[k_tile % STAGES + AHEAD][frag]);
-    Ring::hand_over(ring.barriers_of(k_tile, AHEAD), fragment, lane);
+    if (lane == 0) stage.filled.arrive();
     prefetch(STEP / OWN_FRAGS + 3, k_tile);
   }
 };

@@ -3,10 +3,7 @@
 //
 // A block has a tile of ROWS x COLUMNS. Each of its MULTIPLIERS decodes one or two fragments of B,
 // and multiplies. Other warps round A for all of them, into a ring. The blocks of a cluster divide
-// k between them, or else they are PARTNERS, which lie side by side and divide the rounding.
-#ifndef V
-#define V 0
-#endif
+// k between them.
 #include "epilogues.cuh"
 #include "fragment_stream.cuh"
 #include "rounder.cuh"
@@ -16,23 +13,22 @@
 constexpr u32 TALLEST_LOW = 64;  // rows of a tile
 constexpr u32 FRAGS_M = ROWS / FRAG_M, FRAGS_N = COLUMNS / FRAG_N;
 constexpr u32 OWN_FRAGS = COLUMNS > 192 ? 2 : 1, MULTIPLIERS = FRAGS_N / OWN_FRAGS;
-constexpr u32 GROUPS = MULTIPLIERS / GROUP_WARPS;
-constexpr u32 STAGES = ROWS > TALLEST_LOW && PARTNERS == 1 && !(V & 8) ? 2 : 4;  // splits need room too
+constexpr u32 GROUPS = MULTIPLIERS / GROUP_WARPS, STAGES = ROWS > TALLEST_LOW ? 2 : 4;
 typedef Rounder<FRAGS_M, STAGES> Rounding;
 typedef FragmentStream<OWN_FRAGS> Stream;
 typedef Splits<FRAGS_M>::Inbox Inbox;  // the launch makes room for as many as are sent
 
 // On these tiles, decoding and multiplying take about as long as each other, and overlap least.
-constexpr bool TAKES_TURNS = !(V & 1) && (ROWS > 32 && ROWS <= TALLEST_LOW && GROUPS > 1 || (V & 2));
-constexpr bool IS_PACED = (ROWS > 32 && ROWS <= TALLEST_LOW && GROUPS > 2) != bool(V & 4);  // with fewer, that measured slower
+constexpr bool TAKES_TURNS = ROWS > 32 && ROWS <= TALLEST_LOW && GROUPS > 1;
+constexpr bool IS_PACED = TAKES_TURNS && GROUPS > 2;  // with fewer, that measured slower
 // Where a k-tile takes long enough, the weights' copies can wait until wgmma has been started.
 constexpr bool REFILLS_LATE = ROWS >= TALLEST_LOW && !IS_PACED;
 
 // Where the sums need it, two whole groups that round give registers to those that multiply.
-constexpr bool TAKES_REGISTERS = COLUMNS > (ROWS > TALLEST_LOW ? 128 : 192);
+constexpr bool TAKES_REGISTERS = ROWS > TALLEST_LOW && COLUMNS > 128;
 constexpr u32 WARPS = MULTIPLIERS + (TAKES_REGISTERS ? 2 * GROUP_WARPS : Rounding::WARPS);
-constexpr u32 ROUNDERS_REGISTERS = GROUPS > 2 ? 72 : PARTNERS > 1 ? 64 : 56;
-constexpr u32 MULTIPLIERS_REGISTERS = GROUPS > 2 ? 112 : 256 - ROUNDERS_REGISTERS;
+constexpr u32 ROUNDERS_REGISTERS = GROUPS > 2 ? 72 : 56;
+constexpr u32 MULTIPLIERS_REGISTERS = GROUPS > 2 ? 112 : 200;
 
 struct Warpgroup {
   struct Memory {
@@ -67,17 +63,14 @@ struct Warpgroup {
   // Every warp calls this once its first loads are on their way.
   template <class Work> DEVICE void await_barriers(Work while_cluster_meets) {
     asm volatile("barrier.sync 0;" ::: "memory");
-    if constexpr (PARTNERS > 1) reach_cluster(), await_cluster();
-    else if (gridDim.z > 1) reach_cluster(), while_cluster_meets(), await_cluster();
+    if (gridDim.z > 1) reach_cluster(), while_cluster_meets(), await_cluster();
   }
 
   DEVICE void round_activations(u32 index) {
     Rounding rounder(p, slab, index, lane);
     if constexpr (TAKES_REGISTERS) give_registers<ROUNDERS_REGISTERS>();
     prologue.stage(index), await_barriers([] {});
-    if (TAKES_REGISTERS && index >= Rounding::WARPS) return;
-    rounder.run(memory.ring, prologue);
-    if constexpr (PARTNERS > 1) rounder.await_partners(memory.ring);
+    if (!TAKES_REGISTERS || index < Rounding::WARPS) rounder.run(memory.ring, prologue);
   }
 
   DEVICE void multiply_fragments() {
@@ -85,7 +78,7 @@ struct Warpgroup {
     Stream stream(p, frag0, k_tile0, slab.length, memory.streams[warp], lane);
     if (lane == 0) {
       if (auto* own = memory.ring.barriers + warp; warp < STAGES)
-        own->filled.expect(Rounding::PER_K_TILE), own->drained.expect(PARTNERS * MULTIPLIERS);
+        own->filled.expect(Rounding::PER_K_TILE), own->drained.expect(MULTIPLIERS);
       UNROLLED (u32 i = 0; i < OWN_FRAGS; ++i) splits[i].set_up_barrier();
       publish_barriers();
     }
@@ -99,8 +92,7 @@ struct Warpgroup {
 
     const Turns<TAKES_TURNS * GROUPS> turns;
     Sums sums[OWN_FRAGS][FRAGS_M] = {};
-    if constexpr (V & 1) multiply_by_halves(sums, stream);
-    else turns.begin(), multiply(sums, stream, turns);
+    turns.begin(), multiply(sums, stream, turns);
     UNROLLED (u32 i = 0; i < OWN_FRAGS; ++i)
       splits[i].add(sums[i], lane, [&](u32 row) {
         const u32 column = (frag0 + i) * FRAG_N + 2 * lane_row(lane);
@@ -133,7 +125,7 @@ struct Warpgroup {
         }
         commit_products(), refill(true), await_products<0>(), pin(sums[frag]);
       }
-      ring.hand_back(stage, lane);
+      if (lane == 0) stage.drained.arrive();
     };
     _Pragma("unroll 1") do {
       step(0);
@@ -141,41 +133,10 @@ struct Warpgroup {
     } while ((k_tile += 2) < slab.k_tiles());
     stream.finish();
   }
-
-  // Half a fragment is decoded while the half before it multiplies.
-  DEVICE void multiply_by_halves(Sums (&sums)[OWN_FRAGS][FRAGS_M], Stream& stream) {
-    auto& ring = memory.ring;
-    const u32 start = ring.start();
-    auto hand_back = [&](u32 k_tile) { ring.hand_back(ring.barriers_of(k_tile, 0), !is_elected()); };
-    u32 k_tile = 0;
-    _Pragma("unroll 1") do {
-      auto await_filled = [&] { ring.barriers_of(k_tile, 0).filled.wait(ring.parity_of(k_tile)); };
-      UNROLLED (u32 frag = 0; frag < OWN_FRAGS; ++frag) {
-        const Codes codes = stream.read(k_tile % 2, frag);
-        UNROLLED (u32 half = 0; half < 2; ++half) {
-          const bool is_first = frag + half == 0;
-          Block weights = decode_four<IS_PACED>(codes.words, codes.scales, half, [] { return true; });
-          pin(weights);
-          if (is_first) await_filled();
-          begin_products();
-          UNROLLED (u32 i = 0; i < 4; ++i)
-            wgmma<true>(sums[frag], weights[i], describe_cores(start + k_tile % STAGES * (ring.STAGE_BYTES / 16) + (4 * half + i) * 18, 144, ring.FRAGMENT_BYTES));
-          commit_products();
-          if (frag == OWN_FRAGS - 1 && half == 1) stream.refill_any(k_tile);
-          await_products<1>();
-          if (is_first && k_tile) hand_back(k_tile - 1);
-        }
-      }
-    } while (++k_tile < slab.k_tiles());
-    await_products<0>(), hand_back(k_tile - 1);
-    UNROLLED (u32 frag = 0; frag < OWN_FRAGS; ++frag) pin(sums[frag]);
-    stream.finish();
-  }
 };
 
 __global__ __launch_bounds__(WARPS * WARP, 1) void warpgroup(
     Problem p, Prologue prologue, Epilogue epilogue, u32 split_k_tiles) {
-  if constexpr (PARTNERS > 1) __builtin_assume(gridDim.z == 1), __builtin_assume(blockIdx.z == 0);
   __shared__ Warpgroup::Memory memory;
   extern __shared__ Inbox inboxes[];
   Warpgroup{p, prologue, epilogue, split_k_tiles, memory, inboxes}.run();
