@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import mxfp4_mm
+import submission
 from mxfp4_mm._backends import hopper, sources
 from mxfp4_mm._backends.call import Call
 from mxfp4_mm._backends.hopper import preparers
@@ -11,6 +12,7 @@ from mxfp4_mm._backends.plan import Address, Plan
 from mxfp4_mm._ops import Gate, dense, gradients, grouped, mixture
 from tests.backends.support import assert_same, integers
 from tests.hopper import interpreter
+from tests.hopper import test_entrys_kernel as entry
 
 pytestmark = pytest.mark.slow
 
@@ -103,6 +105,16 @@ def test_spare_warps_prepare_later_bands_though_no_other_block_is_running():
 def test_a_rotation(plan, matrix):
     tensors = rows(5, 640), *weights(32, 640), None, matrix()
     check(dense.OPERATION, plan, tensors, ("mxfp4", True))
+
+
+@pytest.mark.parametrize(("shape", "splits"), [((17, 48, 192), 1), ((11, 80, 1856), 2)], ids=str)
+def test_the_entrys_hip_kernel_built_for_hopper(shape, splits):
+    a, b, scales = submission._trial_inputs(*shape, "cpu")
+    c = torch.full(shape[:2], torch.nan, dtype=torch.bfloat16)
+    plan = entry.plan_of(2, splits)
+    schedule = entry.schedule(Call(*shape), plan, UNITS, Address("a"), Address("c"))
+    interpreter.run(schedule, {"a": a, "b": b, "scales": scales, "c": c})
+    assert torch.equal(c, submission._plain_product(a, b, scales))
 
 
 OFFSETS = torch.tensor([0, 3, 41, 40, 50], dtype=torch.int32)
