@@ -43,12 +43,17 @@ def rows(m, k):
     return a
 
 
-def check(operation, plan, tensors, options):
+def interpreted(operation, plan, tensors, options, seed=0):
     call, shape = operation.describe(*tensors, *options)
     c = torch.full(shape, 7, dtype=torch.bfloat16)
     named = zip(operation.names, (*tensors, c), strict=True)
     schedule = hopper.schedule(call, plan, UNITS, Address("a"), Address("c"))
-    interpreter.run(schedule, {name: x for name, x in named if x is not None})
+    interpreter.run(schedule, {name: x for name, x in named if x is not None}, seed)
+    return c
+
+
+def check(operation, plan, tensors, options):
+    c = interpreted(operation, plan, tensors, options)
     assert_same(c, operation.without_kernel(*tensors, *options), plan)
 
 
@@ -87,6 +92,16 @@ def test_spare_warps_prepare_later_bands_though_no_other_block_is_running():
     chunks = preparers._chunks(Call(m, n, k, "bf16"), BY_ALL, UNITS)
     assert 0 < chunks.whole_places < chunks.places
     check(dense.OPERATION, BY_ALL, (rows(m, k), *weights(n, k), None, None), ("bf16", True))
+
+
+def test_rows_that_two_split_tiles_share_do_not_depend_on_which_ends_last():
+    """The three splits' sums are 2^30, 1 and -2^30, so the order of adding them shows."""
+    a = torch.zeros(24, 384, dtype=torch.bfloat16)
+    a[:, ::128] = torch.tensor([2.0**30, 1, -(2.0**30)])
+    tensors = a, *mxfp4_mm.pack_weights(torch.ones(48, 384)), None, None
+    plan, options = BY_EACH._replace(splits=3), ("bf16", True)
+    first, *others = (interpreted(dense.OPERATION, plan, tensors, options, it) for it in range(3))
+    assert all(torch.equal(first, other) for other in others)
 
 
 @pytest.mark.parametrize(

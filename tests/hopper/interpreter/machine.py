@@ -191,9 +191,9 @@ def _run_cluster(program, blocks, shuffler):
 
 
 @np.errstate(all="ignore")
-def run(schedule, tensors):
+def run(schedule, tensors, seed=0):
     """`tensors` are on the CPU, and named as the schedule has them."""
-    shuffler = random.Random(0)
+    shuffler = random.Random(seed)
     scratch = torch.full((schedule.scratch_bytes,), 255, dtype=torch.uint8)
     counters = torch.zeros(schedule.counter_words, dtype=torch.int32)
     tensors = tensors | {"scratch": scratch, "counters": counters}

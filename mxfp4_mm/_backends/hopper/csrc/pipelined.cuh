@@ -209,7 +209,8 @@ struct Pipelined {
     const u32 fetched = epilogue.fetch_adjacent(column_of(tile, adjacent));
     const u32 own = MainLoop::INTERLEAVED ? interleaved_column() : warp * FRAG_N + adjacent;
     const u32 column = tile.frag0 * FRAG_N + own;
-    const u32 rows = (tile.frag0 + warp) * FRAG_N < p.n ? tile.rows : 0;
+    // Two tiles would add a row's splits in different orders, so only one may store it.
+    const u32 rows = (tile.frag0 + warp) * FRAG_N < p.n ? Scheduler::own_rows(p, tile) : 0;
     if (lane < 2) memory.splits[warp].find_route(warp, lane, memory.inboxes);
     await_cluster();
     memory.splits[warp].add(sums, lane, [&](u32 row0) {

@@ -24,9 +24,15 @@ struct Dense {
     const bool is_whole = strip < down / STRIP;
     const u32 column = is_whole ? within / STRIP : within / last_height;
     const u32 row = strip * STRIP + within - column * (is_whole ? STRIP : last_height.value);
-    const u32 lowest = (max(p.m, ROWS) - ROWS + 3) / 4 * 4;  // FP8's factors are copied in fours
-    const u32 row0 = least(row * ROWS, lowest);
+    const u32 row0 = least(row * ROWS, lowest_row0(p));
     return {row0, least(p.m - row0, ROWS), column * FRAGS_N, 0, down > 1};
+  }
+  // FP8's factors are copied in fours.
+  DEVICE static u32 lowest_row0(const Problem& p) { return (max(p.m, ROWS) - ROWS + 3) / 4 * 4; }
+  // Those that the tile below does not have too.
+  DEVICE static u32 own_rows(const Problem& p, const Tile& tile) {
+    const u32 above_lowest = lowest_row0(p) - tile.row0;
+    return above_lowest ? least(above_lowest, ROWS) : tile.rows;
   }
   // The block's first tile, or one of no rows if the previous kernel may still be deciding that.
   DEVICE Tile foreseen(const Problem& p) const { return at(p, blockIdx.x); }
@@ -50,6 +56,7 @@ struct Grouped {
     const uint4 own = down < most_down ? read((const uint4*)list + down) : uint4{};
     return {own.x, own.y, (index - down * across) * FRAGS_N, own.z, own.w != 0};
   }
+  DEVICE static u32 own_rows(const Problem&, const Tile& tile) { return tile.rows; }
   DEVICE Tile foreseen(const Problem&) const {
     return is_listed ? at(blockIdx.x, [](const uint4* own) { return __ldcg(own); }) : Tile{};
   }
