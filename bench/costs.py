@@ -17,7 +17,7 @@ from bench._layers import Layer, routing
 from bench._measure import describe_gpu
 from bench._weights import Weights, activations
 from mxfp4_mm import _backends
-from mxfp4_mm._backends.call import Call, Gate, Rotation
+from mxfp4_mm._backends.call import FUSED_ROTATIONS, Call, Gate, Rotation
 from mxfp4_mm._backends.gpu import Gpu
 from mxfp4_mm._backends.hopper import costs, plans
 from mxfp4_mm._backends.plan import Plan
@@ -34,8 +34,9 @@ LAYERS = [
     *[(2048, 8192), (2304, 2304), (2560, 9728), (3584, 3584), (4096, 512), (4096, 4096)],
     *[(5120, 1024), (5120, 13824), (6144, 768), (7168, 18432), (8192, 2048), (10240, 5120)],
     *[(12288, 3072), (18944, 3584), (24576, 1536), (28672, 8192), (2048, 512), (8192, 512)],
+    *[(640, 6144), (768, 5120), (1152, 6912)],
 ]
-ROWS = [2, 7, 16, 32, 48, 64, 80, 128, 160, 256, 320, 448, 640, 1024, 1280, 2500, 6000]
+ROWS = [2, 7, 16, 32, 48, 64, 80, 128, 160, 256, 320, 448, 640, 1024, 1280, 1800, 2500, 3500, 6000]
 MIXTURES = [
     *(Layer(64, 6, 2048, 1408), Layer(64, 8, 2048, 1024), Layer(16, 2, 4096, 6400)),
     *(Layer(128, 8, 4096, 1536), Layer(256, 10, 2048, 512), Layer(16, 1, 5120, 4096)),
@@ -50,10 +51,12 @@ _RUNS, _MOST_ROWS_BY_RECIPE = 5, 256
 def calls_of(n: int, k: int) -> list[Call]:
     """The product with FP8 allowed, which has every plan; the other recipes; and the gradient."""
     few = [m for m in ROWS if m <= _MOST_ROWS_BY_RECIPE]
+    wide = [width for width in FUSED_ROTATIONS[1:] if k % width == 0]
     return [
         *(Call(m, n, k, exact=False) for m in ROWS),
         *(Call(m, n, k, "bf16") for m in few),
         *(Call(m, n, k, rotation=Rotation(32, torch.float32)) for m in few[::2]),
+        *(Call(m, n, k, rotation=Rotation(it, torch.float32)) for m in few[:5:2] for it in wide),
         *(Call(m, k, n, "bf16", transposed=True) for m in ROWS[2::2]),
     ]
 

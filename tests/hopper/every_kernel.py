@@ -33,6 +33,8 @@ many_tiles = [Plan(kernel, 64, 128, (1,)) for kernel in ("pipelined_bf16", "pipe
 dense(Call(26000, 16, 320), many_tiles)
 for plan in Plan("pipelined_all", 80, 128, (1,)), Plan("pipelined_all", 96, 192, (1,), 2):
     dense(Call(700, 2192, 1344), [plan])  # on spare warps, in two bands
+dense(Call(28000, 16, 448), [Plan("pipelined_all", 208, 128, (1,))])  # stages lent to C
+dense(Call(200, 304, 704), [Plan("predecoded", 128, 144)])  # the last tiles move back
 for plan in TRITON_KERNELS:
     submission.run(plan, *trial_inputs(Call(19, 80, 1856), "cuda"))
 for m, width in (3, 32), (40, 64), (600, 128):
@@ -41,6 +43,8 @@ for m, width in (3, 32), (40, 64), (600, 128):
 few = Plan("pipelined_each", 16, 128, (1,))
 for plan in Plan("warp_split", 16, 32, (8, 2)), Plan("warpgroup", 16, 64, splits=2), few:
     forced(plan, *trial_inputs(Call(19, 80, 1856), "cuda"), None, torch.eye(32, device="cuda"))
+for plan in Plan("warpgroup", 16, 128, splits=2), Plan("pipelined_bf16", 16, 128, (1,)):
+    forced(plan, *trial_inputs(Call(19, 80, 384), "cuda"), None, torch.eye(128, device="cuda"))
 
 weights, _ = stacked(4, 80, 320)
 offsets = torch.tensor([1, -5, 140, 9999], dtype=torch.int32, device="cuda")

@@ -25,6 +25,8 @@ CALLS = {  # with the step between the plans that are compiled
     "W4A4 and FP8": (DENSE._replace(exact=False), 1),
     "W4A16": (DENSE._replace(activations="bf16", bias=True), 3),
     "rotated": (DENSE._replace(rotation=Rotation(32, torch.float32)), 4),
+    "rotated by 64": (DENSE._replace(rotation=Rotation(64, torch.bfloat16)), 5),
+    "rotated by 128": (DENSE._replace(rotation=Rotation(128, torch.float32)), 4),
     "gradient": (DENSE._replace(activations="bf16", transposed=True), 2),
     "grouped gradient": (DENSE._replace(activations="bf16", transposed=True, experts=8), 8),
     "grouped": (GROUPED, 4),

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.slow
 UNITS = 3  # so few that a block of the pipelined kernel has several tiles
 WARP_SPLIT, WARPGROUP = Plan("warp_split", 8, 32, (8, 4)), Plan("warpgroup", 16, 64, splits=3)
 PIPELINED = Plan("pipelined_bf16", 16, 128, (2,))
+PREDECODED = Plan("predecoded", 128, 144)
 BY_EACH, BY_ALL = (Plan(kernel, 16, 128, (1,)) for kernel in ("pipelined_each", "pipelined_all"))
 
 
@@ -75,6 +76,12 @@ def check(operation, plan, tensors, options):
         (BY_ALL._replace(splits=3), (40, 80, 832), "mxfp4", 1),
         (Plan("pipelined_all", 128, 192, (1,)), (131, 80, 832), "mxfp4", 1),
         (Plan("pipelined_all", 80, 128, (1,), 2), (19, 80, 2112), "mxfp4", 1),
+        (Plan("pipelined_all", 208, 128, (1,)), (230, 144, 448), "mxfp4", 1),
+        (Plan("pipelined_bf16", 256, 128, (1,), 2), (137, 48, 448), "bf16", 1),
+        (Plan("pipelined_all", 32, 128, (1,)), (20, 16, 4160), "bf16", 1),  # a list of 32 chunks
+        (PREDECODED, (150, 304, 576), "mxfp4", 2.0**20),
+        (Plan("predecoded", 128, 256), (9, 272, 384), "bf16", 1),
+        (Plan("predecoded", 192, 128), (19, 48, 704), "mxfp4", 1),
         (BY_EACH, (19, 272, 1216), "mxfp4", 2.0**20),
         (Plan("pipelined_each", 64, 192, (1,), 2), (43, 80, 832), "bf16", 1),
     ],
@@ -92,6 +99,11 @@ def test_spare_warps_prepare_later_bands_though_no_other_block_is_running():
     chunks = preparers._chunks(Call(m, n, k, "bf16"), BY_ALL, UNITS)
     assert 0 < chunks.whole_places < chunks.places
     check(dense.OPERATION, BY_ALL, (rows(m, k), *weights(n, k), None, None), ("bf16", True))
+
+
+def test_a_wide_rotation_of_more_rows_than_its_launch_has_lanes_for():
+    tensors = rows(41, 2560), *weights(16, 2560), None, integers(3, 64, 64)
+    check(dense.OPERATION, PIPELINED, tensors, ("mxfp4", True))
 
 
 def test_rows_that_two_split_tiles_share_do_not_depend_on_which_ends_last():
@@ -114,8 +126,13 @@ def test_rows_that_two_split_tiles_share_do_not_depend_on_which_ends_last():
         (BY_ALL, lambda: integers(3, 32, 32)),
         (BY_EACH, lambda: torch.randint(-600, 600, (32, 32)).float()),
         (PIPELINED, lambda: torch.randint(-600, 600, (128, 128)).float()),
+        (WARPGROUP, lambda: torch.randn(128, 128).sign() * 1025 / 4096),
+        (WARPGROUP, lambda: torch.ones(128, 128).put_(torch.tensor(16383), torch.tensor(601.0))),
     ],
-    ids=["signs", "nearly signs", "float32", "bfloat16", "by all", "by each", "wide"],
+    ids=[
+        *("signs", "nearly signs", "float32", "bfloat16", "by all", "by each"),
+        *("wide", "wide signs", "wide and nearly signs"),
+    ],
 )
 def test_a_rotation(plan, matrix):
     tensors = rows(5, 640), *weights(32, 640), None, matrix()

@@ -24,6 +24,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 
 SHAPES = [(1, 16, 64), (83, 304, 1856), (411, 1072, 2368), (2000, 4112, 320)]
 SHAPES += [(1700, 3088, 1344)]  # spare warps prepare most of A, in more than one band
+SHAPES += [(9000, 592, 2112)]  # a narrow layer, whose blocks have several tiles of any height
 SHAPES += [(19, 80, 512), (19, 80, 2048)]  # each warp of `warp_split` has one slice
 W4A4, W4A16, FP8 = ("mxfp4", True), ("bf16", True), ("mxfp4", False)
 
@@ -211,11 +212,12 @@ def test_every_plan_for_the_inputs_gradient_is_exact(n, k, spread, counts):
         assert_same(out, expected, plan)
 
 
-def test_every_plan_rotates_by_a_matrix_of_signs_and_a_factor():
-    call = Call(83, 304, 1856, rotation=Rotation(32, torch.float32))
+@pytest.mark.parametrize(("m", "width"), [(83, 32), (83, 64), (2501, 128)])
+def test_every_plan_rotates_by_a_matrix_of_signs_and_a_factor(m, width):
+    call = Call(m, 304, 1920, rotation=Rotation(width, torch.float32))
     a, weight = operands(*call[:3])
-    matrix, weights = torch.randn(32, 32, device="cuda").sign() * 1025 / 4096, packed(weight)
-    rotated = (a.round_().reshape(-1, 32).double() @ matrix.double()).bfloat16().view(a.shape)
+    matrix, weights = torch.randn(width, width, device="cuda").sign() * 1025 / 4096, packed(weight)
+    rotated = (a.round_().reshape(-1, width).double() @ matrix.double()).bfloat16().view(a.shape)
     for plan in plans_of(call, (1,)):
         assert_same(forced(plan, a, *weights, None, matrix), exact_gemm(rotated, *weights), plan)
 
@@ -240,7 +242,7 @@ def test_compute_sanitizer_finds_nothing(monkeypatch, tool):
         pytest.skip("needs an NVIDIA Hopper GPU, with compute-sanitizer on PATH")
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # so that each tensor has bounds
     monkeypatch.chdir(Path(__file__).parents[2])
-    ours = "warpgroup|warp_split|pipelined|prepare|list_tiles|route|gate|combine"
+    ours = "warpgroup|warp_split|pipelined|predecode|prepare|list_tiles|route|gate|combine"
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode=1", "--kernel-name"]
     command += [f"regex=^_Z[0-9]+({ours})|_fused_kernel|_split_k_kernel|_merge_kernel"]
     command += [sys.executable, "-m", "tests.hopper.every_kernel"]

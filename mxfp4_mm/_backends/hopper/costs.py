@@ -26,7 +26,8 @@ class Work(NamedTuple):
     rows: Any
     columns: Any
     rounding: Any  # 1 if A is rounded
-    rotation: Any  # its work, over that of the narrowest
+    rotation: Any  # 1 if A is rotated
+    wide_rotation: Any  # its work over that of the narrowest, or 0 for that
     splits: Any
     k_tiles: Any  # of one warp, for one tile of C
     crowd: Any  # tiles, or parts of their k, that a multiprocessor has in work at once
@@ -79,8 +80,9 @@ def work_of(plan: Plan, call: Call, units: int) -> Work:
     if plan.kernel.startswith("pipelined"):  # starting early, it fills the first that are free
         resident = most_resident
     rounds = blocks / (usable * resident)
-    rotation = (call.rotation.width / FUSED_ROTATIONS[0]) ** 2 if call.rotation else 0
-    sizes = tiles.rows, plan.columns, call.activations == "mxfp4", rotation, plan.splits, k_tiles
+    span = call.rotation.width // FUSED_ROTATIONS[0] if call.rotation else 0
+    prologue = call.activations == "mxfp4", span > 0, span**2 * (span > 1)
+    sizes = tiles.rows, plan.columns, *prologue, plan.splits, k_tiles
     of_a, later, awaited = call.m * call.k / 1e6, 0.0, 0.0
     if plan.kernel == "pipelined_all":
         of_a, later = of_a / k_tiles, of_a * units / min(blocks, usable)
@@ -105,6 +107,8 @@ class Costs(NamedTuple):
     idle: Any  # the share of an idle multiprocessor's time that the others gain, as power
     rotate: Any  # in a k-tile, for rotating 100 rows
     matrix: Any  # for making a rotation's matrix ready
+    wide_rotate: Any  # those two again, for each unit of a wide rotation's work
+    wide_matrix: Any
     round: Any  # in a k-tile, for rounding 100 rows
     meanwhile: Any  # for a million later activations, and as much again to round them
     supply: Any  # the least that a million awaited activations take
@@ -112,13 +116,15 @@ class Costs(NamedTuple):
     def of(self, work: Work) -> Any:
         outputs = work.rows * work.columns / 1e4
         row = self.row + self.round * work.rounding + self.rotate * work.rotation
+        row = row + self.wide_rotate * work.wide_rotation
         software = (self.column * work.columns + row * work.rows) / 100
         k_tile = _longer(self.k_tile, work.crowd * _longer(software, self.product * outputs))
         rounds = work.rounds - self.idle * (work.rounds - work.mean_rounds)
         loop = _longer(rounds * work.k_tiles * k_tile, self.stream * work.weights)
         loop = _longer(loop, self.supply * work.awaited_activations * (1 + work.rotation / 2))
         ends = self.tile + (self.store + self.exchange * (1 - 1 / work.splits)) * outputs
-        start = self.launch + self.matrix * work.rotation + self.prepare * work.activations
+        matrix = self.matrix * work.rotation + self.wide_matrix * work.wide_rotation
+        start = self.launch + matrix + self.prepare * work.activations
         later = self.meanwhile * work.later_activations * (1 + work.rounding)
         return start + loop + later + work.rounds * ends
 

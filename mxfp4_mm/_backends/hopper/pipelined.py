@@ -4,13 +4,15 @@ import torch
 
 from mxfp4_mm._formats import shuffled_scales_shape
 
-from ..call import Call
+from ..call import FUSED_ROTATIONS, Call
 from ..plan import Address, Launch, Operands, Plan, Scalar, Scratch, TensorMap, cdiv, kernel
 from ..sources import constants
 from .launches import (
     BF16_BYTES,
     FRAG_N,
     K_TILE,
+    LINE_BYTES,
+    LINE_WORDS,
     SCALE_TILE_BYTES,
     STRIP,
     WARP,
@@ -23,7 +25,7 @@ from .launches import (
 )
 from .preparers import Preparers
 
-(_LINE_BYTES,) = constants("hopper/csrc/tma.cuh", "LINE_BYTES")
+(_GROUP_WARPS,) = constants("hopper/csrc/sm90.cuh", "GROUP_WARPS")
 (_K_TILE_JOBS,) = constants("hopper/csrc/prepare.cuh", "K_TILE_JOBS")
 (_MOST_FP8_THREADS,) = constants("hopper/csrc/prepare_fp8.cu", "MOST_THREADS")
 _WORD, _ROW_TILE_BYTES = 4, 16
@@ -50,10 +52,14 @@ def operand_pitch(call: Call, plan: Plan) -> int:
     return cdiv(call.k, K_TILE) * K_TILE * (1 if plan.kernel == "pipelined_fp8" else BF16_BYTES)
 
 
-def prepare(x: Operands, operand: Address) -> Launch:
-    blocks = cdiv(x.call.m * jobs_of(x.call), threads_of("prepare"))
+def prepare(x: Operands, operand: Address, units: int) -> Launch:
+    call = x.call
+    name, blocks = "prepare", cdiv(call.m * jobs_of(call), threads_of("prepare"))
+    if call.rotation and call.rotation.width > FUSED_ROTATIONS[0]:
+        groups = cdiv(cdiv(call.m, 2) * jobs_of(call), _GROUP_WARPS * WARP)
+        name, blocks = "prepare_wide", min(groups, units)
     arguments = x.problem, x.rotation, operand
-    return Launch(kernel_in("prepare", **prologue_macros(x.call)), (blocks, 1, 1), arguments)
+    return Launch(kernel_in(name, **prologue_macros(call)), (blocks, 1, 1), arguments)
 
 
 def fp8_factors(call: Call, plan: Plan, scratch: Scratch) -> tuple[Address, Address]:
@@ -123,10 +129,10 @@ def _weight_maps(x: Operands, plan: Plan) -> tuple[TensorMap, TensorMap]:
     call, (b, scales) = x.call, x.weights
     n, k = (call.k, call.n) if call.transposed else (call.n, call.k)
     box_n, box_k = (K_TILE, plan.columns) if call.transposed else (plan.columns, K_TILE)
-    experts, words = call.experts or 1, _LINE_BYTES // _WORD
-    frag_bytes, box_lines = k * FRAG_N // 2, box_k * FRAG_N // 2 // _LINE_BYTES
-    sizes = words, frag_bytes // _LINE_BYTES, experts * n // FRAG_N
-    codes = TensorMap(b, sizes, (_LINE_BYTES, frag_bytes), (words, box_lines, box_n // FRAG_N))
+    experts, words = call.experts or 1, LINE_WORDS
+    frag_bytes, box_lines = k * FRAG_N // 2, box_k * FRAG_N // 2 // LINE_BYTES
+    sizes = words, frag_bytes // LINE_BYTES, experts * n // FRAG_N
+    codes = TensorMap(b, sizes, (LINE_BYTES, frag_bytes), (words, box_lines, box_n // FRAG_N))
     scale_rows, scale_columns = shuffled_scales_shape(n, k)
     pair = 2 * FRAG_N
     pitch, pairs = pair * scale_columns, experts * scale_rows // pair
@@ -134,7 +140,7 @@ def _weight_maps(x: Operands, plan: Plan) -> tuple[TensorMap, TensorMap]:
 
 
 def _rows(
-    base: Address, width: int, rows: int, pitch: int, box_rows: int, box_width: int = _LINE_BYTES
+    base: Address, width: int, rows: int, pitch: int, box_rows: int, box_width: int = LINE_BYTES
 ) -> TensorMap:
     """Widths and the pitch are in bytes."""
     box = box_width // _WORD, box_rows, 1

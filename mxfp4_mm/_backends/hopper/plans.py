@@ -9,7 +9,7 @@ from ..call import FUSED_ROTATIONS, Call
 from ..plan import Plan
 from ..sources import constants
 from .costs import cost_of, products_of, tiles_of
-from .launches import SLICE, divided
+from .launches import divided
 
 (_MOST_SPLITS,) = constants("hopper/csrc/splits.cuh", "MOST_SPLITS")
 (_MOST_GROUPED_SPLIT_ROWS,) = constants("hopper/csrc/pipelined.cuh", "MOST_GROUPED_SPLIT_ROWS")
@@ -45,12 +45,13 @@ _TALL_WARPGROUP = _plans("warpgroup", (96, 192), (96, 256), (128, 128), (128, 25
 _MOST_TALL_SPLITS = 4  # more leave those no shared memory for the sums
 # Rows, columns, and the blocks that share a multiprocessor.
 _TALL = [(rows, 128, 1) for rows in range(64, 193, 16)]
+_TALLEST = [(rows, 128, 1) for rows in range(208, 257, 16)]
 _LOW = (16, 128, 1), (32, 128, 1)
 _CROWDED = (16, 64, 4), (32, 64, 3), (16, 128, 2), (32, 128, 2)  # these need many tiles
 _WIDE = [(rows, 192, 1) for rows in (16, 32, 64, 96, 128)]
 _WIDEST = (16, 256, 1), (32, 256, 1)
-_PREPARED = _plans("pipelined_bf16", *_LOW, *_TALL, *_WIDE, *_WIDEST)
-_BY_ALL = _plans("pipelined_all", *_LOW, *_TALL, *_WIDE, *_WIDEST)
+_PREPARED = _plans("pipelined_bf16", *_LOW, *_TALL, *_TALLEST, *_WIDE, *_WIDEST)
+_BY_ALL = _plans("pipelined_all", *_LOW, *_TALL, *_TALLEST, *_WIDE, *_WIDEST)
 _BY_EACH = _plans("pipelined_each", *_LOW, _TALL[0], *_WIDE[:3])
 _MOST_ROUNDED_BY_EACH = 16  # rows; more are better rounded once, for all blocks
 _MOST_ROTATED_BY_ALL = 256  # rows; with more the spare warps fall behind, as mma waits for wgmma
@@ -58,6 +59,8 @@ _LOWEST_PREPARED = 96  # rows; unless A is rotated, a launch of its own pays onl
 _WITHOUT_SCRATCH = "warp_split", "warpgroup", "pipelined_each"
 _RAGGED_TALL = [it for it in _TALL if it[0] % 64 == 0]  # a ragged tile is only as high as its rows
 _GROUPED = _plans("pipelined_bf16", *_CROWDED, *_LOW, *_RAGGED_TALL, *_WIDE[:3], _WIDE[-1])
+_PREDECODED = _plans("predecoded", *itertools.product((128, 192), (128, 144, 160, 192)), (128, 256))
+_WIDEST_PREDECODED = 2560  # columns of a layer; with more, A is the cheaper operand to prepare
 _FP8 = _plans("pipelined_fp8", *_TALL)
 _TRANSPOSED = _plans("pipelined_transposed", *_CROWDED, *_LOW, *_TALL)
 _GROUPED_TRANSPOSED = _plans("pipelined_transposed", *_CROWDED, *_LOW, *_RAGGED_TALL)
@@ -78,11 +81,12 @@ def _variants(call: Call, in_layer: bool = False) -> list[Plan]:
     if call.transposed:
         return _GROUPED_TRANSPOSED if call.experts else _TRANSPOSED
     if call.experts:
-        return _BY_PAIR * (in_layer and width <= SLICE) + _GROUPED
+        return _BY_PAIR * (in_layer and width <= FUSED_ROTATIONS[0]) + _GROUPED
     is_plain = call.activations == "bf16" and not width
     by_each = [it for it in _BY_EACH if is_plain or it.rows <= _MOST_ROUNDED_BY_EACH]
     in_one_launch = _WARP_SPLIT + _WARPGROUP + _TALL_WARPGROUP + by_each + _BY_ALL
     in_two = [it for it in _PREPARED if width or it.rows >= _LOWEST_PREPARED]
+    in_two += _PREDECODED * (not width)
     in_two += _FP8 * (not call.exact and not width)
     return [it for it in in_one_launch if _can_rotate(it, width)] + in_two
 
@@ -102,7 +106,7 @@ def _can_rotate(plan: Plan, rotation_width: int) -> bool:
 def most_splits(plan: Plan, call: Call) -> int:
     """That its kernel can add up."""
     is_tall_and_grouped = call.experts and plan.rows > _MOST_GROUPED_SPLIT_ROWS
-    if plan.kernel.startswith("warp_split") or is_tall_and_grouped:
+    if plan.kernel.startswith(("warp_split", "predecoded")) or is_tall_and_grouped:
         return 1
     return _MOST_TALL_SPLITS if plan in _TALL_WARPGROUP else _MOST_SPLITS
 
@@ -115,6 +119,8 @@ def _of_product(call: Call, units: int, in_layer: bool = False) -> Iterator[Plan
             continue
         if plan.kernel == "pipelined_all" and call.rotation and call.m > _MOST_ROTATED_BY_ALL:
             continue
+        if plan.kernel == "predecoded" and not call.m > call.n <= _WIDEST_PREDECODED:
+            continue  # so no plan takes more scratch than a copy of A
         yield plan
         room = units * int(plan.options[0] if plan.options else 1) / tiles_of(plan, call).number
         most = int(_MOST_ROUNDS * room)

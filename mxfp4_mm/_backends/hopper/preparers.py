@@ -2,15 +2,12 @@
 
 from typing import NamedTuple
 
-import torch
-
 from ..call import Call
 from ..plan import Address, Operands, Plan, Scalar, cdiv
 from ..sources import constants
-from .launches import STRIP, divided, divisor
+from .launches import LINE_WORDS, STRIP, divided, divisor
 
-(_CHUNK_ROWS,) = constants("hopper/csrc/chunks.cuh", "CHUNK_ROWS")
-(_LINE_BYTES,) = constants("hopper/csrc/tma.cuh", "LINE_BYTES")
+(_BATCH_ROWS,) = constants("hopper/csrc/chunks.cuh", "BATCH_ROWS")
 
 
 class Preparers(NamedTuple):
@@ -22,6 +19,7 @@ class Preparers(NamedTuple):
 class Chunks(NamedTuple):
     """The struct of that name in chunks.cuh, which defines its terms."""
 
+    rows: int
     total: int
     places: int
     whole_places: int
@@ -35,16 +33,15 @@ def each_block(x: Operands) -> Preparers:
 def all_blocks(x: Operands, plan: Plan, units: int, operand: Address) -> Preparers:
     chunks = _chunks(x.call, plan, units)
     divisors = (word for value in chunks.divisors for word in divisor(value))
-    sizes = chunks.total, chunks.places, chunks.whole_places, *divisors
+    sizes = chunks.rows, chunks.total, chunks.places, chunks.whole_places, *divisors
     lists = min(chunks.total, _tiles(x.call, plan), units)
     argument = operand, Address("counters"), *sizes, lists, x.rotation
-    return Preparers("AllBlocks", argument, has_source=True)
+    return Preparers(f"AllBlocks<{_most_batches(x.call, plan)}>", argument, has_source=True)
 
 
 def counter_words(call: Call, plan: Plan, units: int) -> int:
     """Those of AllBlocks::Counters, in whole lines, so that the next launch's are aligned too."""
-    line = _LINE_BYTES // torch.int32.itemsize
-    return line + cdiv(_chunks(call, plan, units).places, line) * line
+    return (1 + cdiv(_chunks(call, plan, units).places, LINE_WORDS)) * LINE_WORDS
 
 
 def _chunks(call: Call, plan: Plan, units: int) -> Chunks:
@@ -53,13 +50,22 @@ def _chunks(call: Call, plan: Plan, units: int) -> Chunks:
     blocks = tiles if splits > 1 else min(tiles, units)
     band_rows = cdiv(blocks, STRIP * cdiv(call.n, plan.columns) * splits) * STRIP * plan.rows
     used = k_tiles - (blocks == tiles)  # the first is only for blocks with a second tile
-    down, last_down = band_rows // _CHUNK_ROWS, cdiv(call.m % band_rows or 1, _CHUNK_ROWS)
+    # Large chunks come faster, but start later. They pay if one place keeps most blocks busy.
+    is_narrow = 2 * min(band_rows, call.m) * splits > blocks * _BATCH_ROWS
+    rows = _BATCH_ROWS * (_most_batches(call, plan) if is_narrow else 1)
+    down, last_down = band_rows // rows, cdiv(call.m % band_rows or 1, rows)
     return Chunks(
-        total=cdiv(call.m, _CHUNK_ROWS) * splits * used,
+        rows=rows,
+        total=cdiv(call.m, rows) * splits * used,
         places=cdiv(call.m, band_rows) * used,
         whole_places=call.m // band_rows * k_tiles,
         divisors=(band_rows, down * splits * k_tiles, splits, down, last_down),
     )
+
+
+def _most_batches(call: Call, plan: Plan) -> int:
+    """Wider tiles and rotations leave the spare warps no registers for a second batch."""
+    return 2 if plan.rows > 2 * _BATCH_ROWS and plan.columns <= 128 and not call.rotation else 1
 
 
 def _tiles(call: Call, plan: Plan) -> int:

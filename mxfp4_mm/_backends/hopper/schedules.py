@@ -6,7 +6,7 @@ import torch
 
 from ..call import Call
 from ..plan import Address, Launch, Operands, Plan, Schedule, Scratch, cdiv
-from . import mixtures, pipelined, preparers
+from . import mixtures, pipelined, predecoded, preparers
 from .launches import (
     FRAG_N,
     divided,
@@ -58,7 +58,7 @@ def _pipelined(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[La
         before.append(Launch(kernel_in("list_tiles"), (min(call.m, units), 1, 1), arguments))
     if not call.transposed:
         operand = scratch.take(call.m * pipelined.operand_pitch(call, plan))
-        before.append(pipelined.prepare(x, operand))
+        before.append(pipelined.prepare(x, operand, units))
     return [*before, pipelined.product(x, plan, units, operand, row_tiles=row_tiles)]
 
 
@@ -72,6 +72,7 @@ def _pipelined_fp8(x: Operands, plan: Plan, units: int, scratch: Scratch) -> lis
 _LAUNCHES: dict[str, Callable[[Operands, Plan, int, Scratch], list[Launch]]] = {
     "warp_split": _warp_split,
     "warpgroup": _warpgroup,
+    "predecoded": predecoded.launches,
     "pipelined_each": _pipelined_each,
     "pipelined_all": _pipelined_all,
     "pipelined_bf16": _pipelined,

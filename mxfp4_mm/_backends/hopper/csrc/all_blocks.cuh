@@ -16,9 +16,11 @@ DEVICE u32 load_acquiring(const u32* word) {
 // Lets TMA see what this thread has acquired.
 DEVICE void publish_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
-struct AllBlocks : EarlierLaunch {
-  static constexpr u32 SPARE_WARPS = CHUNK_ROWS / FRAG_M, SHARED_BYTES = Prologue::SHARED_BYTES;
-  static constexpr u32 REGISTERS = GROUPS == 2 ? 40 : 32, SPARE_REGISTERS = GROUPS == 2 ? 104 : 64;
+// A chunk has one batch, or up to MOST_BATCHES.
+template <u32 MOST_BATCHES> struct AllBlocks : EarlierLaunch {
+  static constexpr u32 SPARE_WARPS = BATCH_ROWS / FRAG_M, SHARED_BYTES = Prologue::SHARED_BYTES;
+  static constexpr u32 REGISTERS = GROUPS == 2 ? 40 : 32;
+  static constexpr u32 SPARE_REGISTERS = GROUPS > 2 ? 64 : LENDS_STAGE ? 88 : 104;
   typedef Map Source;
   struct Memory { u32 list, places[2]; };
 
@@ -49,25 +51,38 @@ struct AllBlocks : EarlierLaunch {
 
   template <class Kernel> DEVICE void prepare(Kernel& kernel, u32 own_warp) const {
     const Inputs& in = kernel.in;
+    const Problem& p = in.p;
     Memory& memory = kernel.memory.of_preparers;
     const u32 row = own_warp * FRAG_M + lane_row(in.lane), quarter = lane_block(in.lane);
-    auto at = [&](u32 index) { return chunks.at(in, least(index, chunks.count - 1), row); };
+    const bool has_two = MOST_BATCHES > 1 && chunks.rows > BATCH_ROWS;
+    auto at = [&](u32 index) { return chunks.at(in, least(index, chunks.count - 1)); };
+    auto prefetch = [&](const Chunk& chunk) {
+      chunk.row_at(p, row + (has_two && quarter > 1) * BATCH_ROWS).prefetch(p, quarter);
+    };
+    auto prepare_chunk = [&](const Chunk& chunk, const Chunk& next) {
+      const Chunk first = chunk.row_at(p, row), second = chunk.row_at(p, row + BATCH_ROWS);
+      Block values[2] = {first.read(p, quarter)};
+      if (has_two) values[1] = second.read(p, quarter);
+      prefetch(next), first.write(p, quarter, operand_of(prologue.staged(values[0])), operand);
+      if (has_two) second.write(p, quarter, operand_of(prologue.staged(values[1])), operand);
+    };
     // Between them, the blocks fetch the start of every list while they learn which is whose.
-    if (const u32 list = blockIdx.x * gridDim.z + blockIdx.z; list < lists)
-      at(list).prefetch(in.p, quarter);
+    if (const u32 list = blockIdx.x * gridDim.z + blockIdx.z; list < lists) prefetch(at(list));
     await_previous_kernel(), let_next_kernel_start();
-    if (!Prologue::IS_IDENTITY) prologue.stage(own_warp), meet_at_prologue();
-    _Pragma("unroll 1") for (u32 index; meet_counter(), (index = memory.list) < lists;) {
-      Chunk chunk = at(index);
-      _Pragma("unroll 1") for (u32 step = 0; index < chunks.count; ++step) {
-        const Block values = chunk.read(in.p, quarter);
-        const Chunk next = at(index += lists);
-        next.prefetch(in.p, quarter);
-        chunk.write(in.p, quarter, operand_of(prologue.staged(values)), operand);
-        if (own_warp + in.lane == 0) memory.places[step % 2] = chunk.place;
-        meet_counter(), chunk = next;
-      }
-    }
+    if (!Prologue::IS_IDENTITY) prologue.stage(own_warp, SPARE_WARPS), meet_at_prologue();
+    _Pragma("unroll 1") for (u32 index; meet_counter(), (index = memory.list) < lists;)
+      _Pragma("unroll 1") do {
+        // To find a chunk takes as long as to round it, so each lane finds that of one step.
+        const Chunk found = at(index + in.lane * lists);
+        Chunk chunk = found.of_lane(0);
+        u32 step = 0;
+        _Pragma("unroll 1") do {
+          const Chunk next = found.of_lane(step + 1);
+          prepare_chunk(chunk, next), chunk = next;
+          if (own_warp * WARP + in.lane == step) memory.places[step % 2] = found.place;
+          meet_counter();
+        } while ((index += lists) < chunks.count && ++step < FOUND_STEPS);
+      } while (index < chunks.count);
   }
 
   // A release waits for the writes to reach L2, which the spare warps have no time for.
@@ -114,6 +129,8 @@ struct AllBlocks : EarlierLaunch {
   }
 
  private:
+  static constexpr u32 FOUND_STEPS = WARP - 2;  // even, and each needs the next one's chunk
+
   DEVICE u32 blocks() const { return gridDim.x * gridDim.z; }
   DEVICE static void meet_counter() { meet<SPARE_WARPS + 1, 1>(); }
   DEVICE static void meet_at_prologue() { meet<FRAGS_N + SPARE_WARPS, 2>(); }

@@ -1,19 +1,37 @@
 // A in chunks, which are numbered in the order in which the pipelined kernel needs them.
 //
-// A chunk is CHUNK_ROWS of one k-tile. A band is the rows that are in work at once, and a place is
-// one k-tile of each split of k, in one band. The order is by band, by place, by split and by row.
+// A chunk is one or two batches of rows, in one k-tile. A band is the rows that are in work at
+// once, and a place is one k-tile of each split of k, in one band. The order is by band, by place,
+// by split and by row.
+//
 // The first band has its first k-tile last, as only a block's later tiles read that from scratch.
 #pragma once
 #include "prefetch.cuh"
 #include "prepare.cuh"
 #include "ring.cuh"
 
-constexpr u32 CHUNK_ROWS = 32;
+constexpr u32 BATCH_ROWS = 32;
 
-// A lane's job in a chunk.
+// A is read once, so L2 had better keep what is made of it.
+DEVICE Words read_once(const Words* from) {
+  Words own;
+  asm volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(own.word[0]), "=r"(own.word[1]), "=r"(own.word[2]), "=r"(own.word[3])
+               : "l"(from), "l"((u64)BRIEFLY));
+  return own;
+}
+
+// A chunk, or one row of it.
 struct Chunk {
   u32 row, k_tile;
   u32 place;  // counted through all bands
+
+  DEVICE Chunk of_lane(u32 lane) const { return {kept(row, lane), kept(k_tile, lane), place}; }
+
+  // Rows past A repeat its last: to write the same bytes twice is quicker than to mask them.
+  DEVICE Chunk row_at(const Problem& p, u32 own) const {
+    return {least(row + own, p.m - 1), k_tile, place};
+  }
 
   DEVICE const Words* values(const Problem& p) const {
     return (const Words*)(p.a + u64(row) * p.a_pitch + k_tile * A_K_TILE_BYTES);
@@ -25,8 +43,8 @@ struct Chunk {
   }
   DEVICE Block read(const Problem& p, u32 quarter) const {
     const Words* first = values(p) + quarter;
-    Block own = {first[0], first[4]};
-    if (is_whole(p)) own[2] = first[8], own[3] = first[12];
+    Block own = {read_once(first), read_once(first + 4)};
+    if (is_whole(p)) own[2] = read_once(first + 8), own[3] = read_once(first + 12);
     return own;
   }
   DEVICE void write(const Problem& p, u32 quarter, const Block& items, Words* operand) const {
@@ -36,7 +54,7 @@ struct Chunk {
 };
 
 struct Chunks {
-  u32 count, places;
+  u32 rows, count, places;  // the first, of one chunk
   u32 whole_places;  // those of the bands that have all their rows
   Divisor band_rows, band_chunks, splits;
   Divisor down, last_down;  // chunks, at one place in one split: of such a band, and of a lower one
@@ -49,16 +67,15 @@ struct Chunks {
     return (tile.row0 + tile.rows - 1) / band_rows * in.split_k_tiles;
   }
 
-  // Rows past A repeat its last, and so do k-tiles: to write the same bytes twice is quicker than
-  // to mask them.
-  DEVICE Chunk at(const Inputs& in, u32 index, u32 own_row) const {
+  // k-tiles past A repeat its last too.
+  DEVICE Chunk at(const Inputs& in, u32 index) const {
     const u32 k_tiles = in.split_k_tiles;
     const u32 band = index / band_chunks, within = index - band * band_chunks;
     const Divisor height = down_at(band * k_tiles);
     const u32 column = within / height, place = column / splits;
-    const u32 row = band * band_rows + (within - column * height) * CHUNK_ROWS + own_row;
+    const u32 row = band * band_rows + (within - column * height) * rows;
     const u32 shifted = place + (band == 0), split = column - place * splits;
     const u32 k_tile = split * k_tiles + least(shifted, shifted - k_tiles);
-    return {least(row, in.p.m - 1), least(k_tile, (in.p.k - 1) / K_TILE), band * k_tiles + place};
+    return {row, least(k_tile, (in.p.k - 1) / K_TILE), band * k_tiles + place};
   }
 };

@@ -20,7 +20,7 @@ struct EachBlock : EarlierLaunch {
     const Inputs& in = kernel.in;
     auto& ring = kernel.ring;
     await_previous_kernel(), let_next_kernel_start();
-    if (!Prologue::IS_IDENTITY) prologue.stage(own_warp), meet<SPARE_WARPS>();
+    if (!Prologue::IS_IDENTITY) prologue.stage(own_warp, SPARE_WARPS), meet<SPARE_WARPS>();
     u32 f = own_warp;
     kernel.scheduler.for_each_tile(in.p, [&](const Tile& tile) {
       const u32 frags = ceil_div(tile.rows, FRAG_M);

@@ -11,6 +11,16 @@ DEVICE u32 largest_of(const Words& x) {
   return larger(larger(x.word[0], x.word[1]), larger(x.word[2], x.word[3]));
 }
 
+DEVICE u32 largest_of(const Block& x) {
+  return larger(larger(largest_of(x[0]), largest_of(x[1])),
+                larger(largest_of(x[2]), largest_of(x[3])));
+}
+
+// From two pairs, the larger of each.
+DEVICE u32 largest_of_each(u32 x, u32 y) {
+  return larger(__byte_perm(x, y, 0x5410), __byte_perm(x, y, 0x7632));
+}
+
 // The scales of two blocks from their largest magnitudes, times 65/64 for the sake of
 // `rounded`. Scale byte 255 comes out as Inf.
 DEVICE u32 scales_of(u32 largest) {
@@ -38,7 +48,7 @@ DEVICE u32 rounded_pair(const Words& eight, int i, u32 scale) {
 
 // From two pairs, the larger of each, and then of what an adjacent lane has.
 DEVICE u32 largest_of_two_lanes(u32 x, u32 y) {
-  const u32 own = larger(__byte_perm(x, y, 0x5410), __byte_perm(x, y, 0x7632));
+  const u32 own = largest_of_each(x, y);
   return larger(own, __shfl_xor_sync(~0u, own, 1));
 }
 
@@ -144,9 +154,8 @@ DEVICE Weights decode(const Array<Words, 2>& codes, const ScalePair& scales) {
 struct Activations { u32 pair[16]; };
 
 DEVICE Activations quantise(const Block& block) {
-  u32 halves = larger(larger(largest_of(block[0]), largest_of(block[1])),
-                      larger(largest_of(block[2]), largest_of(block[3])));
-  u32 scale = scales_of(larger(halves, __byte_perm(halves, 0, 0x1032)));
+  const u32 halves = largest_of(block);
+  const u32 scale = scales_of(larger(halves, __byte_perm(halves, 0, 0x1032)));
   Activations out;
   UNROLLED (int i = 0; i < 16; ++i) out.pair[i] = rounded_pair(block[i / 4], i % 4, scale);
   return out;

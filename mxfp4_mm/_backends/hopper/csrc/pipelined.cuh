@@ -33,7 +33,7 @@ template <u32 REGISTERS> DEVICE void keep_only() {
 }
 
 typedef MainLoop::Stage Stage;
-typedef Line Staging[GROUPS][ROWS];
+typedef Line Staging[GROUPS][LENDS_STAGE ? 1 : ROWS];
 DEVICE constexpr u32 shared_bytes(u32 blocks) { return (228 / blocks - 1) << 10; }
 constexpr u32 BESIDE_RING = sizeof(Staging) + Preparers::SHARED_BYTES +
                             ceil_div(sizeof(MainLoop::Memory) + 768, 1024) * 1024;
@@ -162,11 +162,15 @@ struct Pipelined {
     constexpr u32 GROUP_COLUMNS = GROUP_WARPS * FRAG_N;
     const u32 thread = threadIdx.x % GROUP_THREADS;
     const u32 column0 = tile.frag0 * FRAG_N + group * GROUP_COLUMNS;
-    Line* const staging = memory.staging[group];
+    Line* const staging = LENDS_STAGE ? (Line*)&ring.last() + group * ROWS : memory.staging[group];
     const u32 fetched[] = {epilogue.fetch(column_of(tile, lane_row(lane))),
                            epilogue.fetch(column_of(tile, lane_row(lane) + 8))};
-    if (!Scheduler::RAGGED && thread == 0) await_sources_read();
-    in.sync_own_group();
+    if constexpr (LENDS_STAGE) {
+      meet<FRAGS_N>();  // as every group has read all of that stage
+    } else {
+      if (!Scheduler::RAGGED && thread == 0) await_sources_read();
+      in.sync_own_group();
+    }
     if constexpr (MainLoop::INTERLEAVED) {
       const u32 word = interleaved_column() % GROUP_COLUMNS / 2;
       UNROLLED (u32 i = 0; i < 2 * FRAGS_M; ++i) {
@@ -227,7 +231,6 @@ struct Pipelined {
   }
 };
 
-#define CONSTANT const __grid_constant__
 __global__ __launch_bounds__(WARPS * WARP, RESIDENT) void pipelined(
     CONSTANT Map a, CONSTANT Map b, CONSTANT Map scales, CONSTANT Map c,
     CONSTANT Preparers::Source source, CONSTANT Problem p, CONSTANT Scheduler scheduler,

@@ -115,7 +115,7 @@ struct MainLoop : LoopDefaults {
           auto weights = decode_fp8(codes, {tops[0] - scales[0], tops[1] - scales[1]}, half);
           pin(weights), begin_products();
           UNROLLED (u32 i = 0; i < 2; ++i)
-            wgmma_fp8(part, weights[i], describe(ring.stage_at, 4 * i + 2 * half),
+            wgmma_fp8(part, weights[i], describe_rows(units_of(ring.stage_at) + 4 * i + 2 * half),
                       half || i || k_tile > first);
           commit_products();
           if (half == 1) {  // past the last k-tile, this reads the same stage again

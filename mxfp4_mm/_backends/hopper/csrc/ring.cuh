@@ -5,6 +5,9 @@
 #include "wgmma.cuh"
 
 constexpr u32 GROUPS = FRAGS_N / GROUP_WARPS;
+// A taller tile leaves no memory to stage C, which goes by way of the tile's last stage instead.
+constexpr u32 TALLEST_STAGED = 192;
+constexpr bool LENDS_STAGE = ROWS > TALLEST_STAGED;
 
 struct Corners { Corner codes, scales; };  // of a k-tile of the weights
 
@@ -39,10 +42,14 @@ template <class Stage, u32 STAGES> struct Ring {
   struct Barriers { Barrier landed, filled, drained; };  // the first is the preparers' to use
   const u32 first_stage_at, first_barriers_at;  // in shared memory
   u32 stage_at = first_stage_at, barriers_at = first_barriers_at, parity = 0;
+  u32 lent = 0;  // the receipt for that stage
 
   DEVICE Ring(Stage* stages, Barriers* barriers)
       : first_stage_at(kept(address_of(stages))), first_barriers_at(kept(address_of(barriers))) {}
   DEVICE Stage& current() const { return shared_at<Stage>(stage_at); }
+  DEVICE Stage& last() const {
+    return (&current())[stage_at == first_stage_at ? int(STAGES) - 1 : -1];
+  }
   DEVICE Barriers& barriers() const { return shared_at<Barriers>(barriers_at); }
 
   DEVICE void advance() {
@@ -67,9 +74,14 @@ template <class Stage, u32 STAGES> struct Ring {
   DEVICE void start_products(Sums (&sums)[FRAGS_M], const Block& weights, Descriptor a, u32 rows) {
     constexpr u32 MIDDLE = (LOW + HIGH) / 32 * 16;
     if constexpr (LOW == HIGH) {
+      // No instruction may need more registers than a thread starts with, so the tallest take two.
+      constexpr u32 UPPER = LOW > TALLEST_STAGED ? 128 : LOW, REST = (LOW - UPPER) / FRAG_M;
       begin_products();
-      UNROLLED (u32 i = 0; i < 4; ++i)
-        wgmma((Sums(&)[LOW / FRAG_M])sums, weights[i], a + 2 * i);
+      UNROLLED (u32 i = 0; i < 4; ++i) {
+        wgmma((Sums(&)[UPPER / FRAG_M])sums, weights[i], a + 2 * i);
+        if constexpr (REST > 0)
+          wgmma((Sums(&)[REST])sums[UPPER / FRAG_M], weights[i], a + UPPER * 8 + 2 * i);
+      }
       commit_products();
     } else if (rows <= MIDDLE) start_products<LOW, MIDDLE>(sums, weights, a, rows);
     else start_products<MIDDLE + 16, HIGH>(sums, weights, a, rows);
@@ -80,7 +92,7 @@ template <class Stage, u32 STAGES> struct Ring {
   template <class Read> DEVICE void multiply(Sums (&sums)[FRAGS_M], const Inputs& in,
                                              const Tile& tile, float restore, Read read) {
     const u32 end = kept(in.end_k_tile), rows = kept(tile.rows);
-    u32 previous = 0, k_tile = kept(in.k_tile0);
+    u32 previous = lent, k_tile = kept(in.k_tile0);
     auto start = [&](Block weights, Descriptor a) {
       pin(weights);
       start_products<Scheduler::RAGGED ? 16 : ROWS, ROWS>(sums, weights, a, rows);
@@ -89,12 +101,17 @@ template <class Stage, u32 STAGES> struct Ring {
     _Pragma("unroll 1") do {
       await_filled();
       const auto decode_half = read(current(), k_tile);
-      const Descriptor a = describe(stage_at, 0);
-      start(decode_half(0), a), release(previous), previous = receipt(in.lane);
+      const Descriptor a = describe_rows(units_of(stage_at));
+      start(decode_half(0), a);
+      if (LENDS_STAGE) await_sources_read();
+      release(previous), previous = receipt(in.lane);
       const Block second = decode_half(1);
       advance(), start(second, a + ROWS * 8);
     } while (++k_tile < end);
-    await_products<0>(), release(previous), pin(sums);
+    await_products<0>();
+    if (LENDS_STAGE) lent = previous;
+    else release(previous);
+    pin(sums);
     UNROLLED (u32 i = 0; i < FRAGS_M * 4; ++i) sums[i / 4].item[i % 4] *= restore;
   }
 };

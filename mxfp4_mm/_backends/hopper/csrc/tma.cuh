@@ -14,6 +14,8 @@ enum Keep : u64 { AS_USUAL = 0x1000000000000000, BRIEFLY = 0x12F0000000000000 };
 
 struct Corner { u32 x, y, z; };  // of a box
 
+#define CONSTANT const __grid_constant__  // which a kernel's Map must be
+
 // What the driver made of a TensorMap in plan.py: an array of 32-bit words with three axes.
 struct alignas(64) Map {
   char opaque[128];

@@ -71,7 +71,7 @@ struct WarpSplit {
     const u32 slices = p.k / SLICE;
     Slice next = read(least(warp, slices - 1));
     if (Prologue::IS_IDENTITY) find_outputs();
-    else prologue.stage(warp), __syncthreads();
+    else prologue.stage(warp, WARPS), __syncthreads();
     _Pragma("unroll 1") for (u32 slice = warp; slice < slices; next = read(slice)) {
       multiply(next, slice);
       slice += WARPS;

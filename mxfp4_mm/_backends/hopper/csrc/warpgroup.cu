@@ -30,12 +30,15 @@ constexpr u32 WARPS = MULTIPLIERS + (TAKES_REGISTERS ? 2 * GROUP_WARPS : Roundin
 constexpr u32 ROUNDERS_REGISTERS = GROUPS > 2 ? 72 : 56;
 constexpr u32 MULTIPLIERS_REGISTERS = GROUPS > 2 ? 112 : 200;
 
+// With what the prologue stages, this is more than half of a multiprocessor's shared memory.
+constexpr u32 OVER_HALF = (115 << 10) - least(Prologue::SHARED_BYTES, 114 << 10);
+
 struct Warpgroup {
   struct Memory {
     union {
       struct { Rounding::Ring ring; Stream::Memory streams[MULTIPLIERS]; };
       // Or a launch that starts early may put two blocks on each multiprocessor that is free.
-      char too_much_for_two[COLUMNS > 64 ? 114 << 10 : 1];
+      char too_much_for_two[COLUMNS > 64 ? OVER_HALF : 1];
     };
     Splits<FRAGS_M> splits[FRAGS_N];
   };
@@ -69,7 +72,7 @@ struct Warpgroup {
   DEVICE void round_activations(u32 index) {
     Rounding rounder(p, slab, index, lane);
     if constexpr (TAKES_REGISTERS) give_registers<ROUNDERS_REGISTERS>();
-    prologue.stage(index), await_barriers([] {});
+    prologue.stage(index, WARPS), await_barriers([] {});
     if (!TAKES_REGISTERS || index < Rounding::WARPS) rounder.run(memory.ring, prologue);
   }
 
@@ -82,6 +85,7 @@ struct Warpgroup {
       UNROLLED (u32 i = 0; i < OWN_FRAGS; ++i) splits[i].set_up_barrier();
       publish_barriers();
     }
+    if (Prologue::IS_WIDE) prologue.stage(WARPS - MULTIPLIERS + warp, WARPS);
     await_barriers([&] {
       if (lane < 2 * OWN_FRAGS)
         splits[lane / 2].find_route(warp * OWN_FRAGS + lane / 2, lane % 2, inboxes);
