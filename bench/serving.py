@@ -64,16 +64,15 @@ def _linear(x: Tensor, weights: Weights) -> Tensor:
     return torch.nn.functional.linear(x, weights.bf16)
 
 
-def rotations() -> Cases:
-    matrix = hadamard(32).matrix.cuda()
-    for n, k in LAYERS:
+def rotations(width: int = 32) -> Cases:
+    matrix = hadamard(width).matrix.cuda()
+    for n, k in (it for it in LAYERS if it[1] % width == 0):
         weights = Weights(n, k)
         rotated, plain = _gemm(weights, rotation=matrix), _gemm(weights)
         for m in 1, 16, 64, 256, 2048:
             a = activations(m, k)
-            _measure.require_close(
-                "ours", rotated(a), plain((a.view(-1, 32).float() @ matrix).bfloat16().view_as(a))
-            )
+            beforehand = (a.view(-1, width).float() @ matrix).bfloat16().view_as(a)
+            _measure.require_close("ours", rotated(a), plain(beforehand))
             calls = {"rotated": rotated, "plain": plain}
             yield f"{m} x {n} x {k}", {who: functools.partial(it, a) for who, it in calls.items()}
 
@@ -94,7 +93,12 @@ def gradients() -> Cases:
             yield f"{m} x {n} x {k}", dict(calls)
 
 
-PARTS = {"chains": chains, "rotations": rotations, "gradients": gradients}
+PARTS: dict[str, Callable[[], Cases]] = {
+    "chains": chains,
+    "rotations": rotations,
+    **{f"rotations{width}": functools.partial(rotations, width) for width in (64, 128)},
+    "gradients": gradients,
+}
 
 
 def main() -> None:

@@ -164,15 +164,20 @@ def test_the_inputs_gradient(experts, splits):
 
 
 @pytest.mark.parametrize(
-    ("plan", "tokens", "interleaved"),
-    [(Plan("warp_split_experts", 8, 64, (4, 6)), 3, False), (PIPELINED, 20, True)],
+    ("plan", "tokens", "interleaved", "is_rotated"),
+    [
+        (Plan("warp_split_experts", 8, 64, (4, 6)), 3, False, False),
+        (PIPELINED, 20, True, False),
+        (PIPELINED, 4, False, True),
+    ],
     ids=str,
 )
-def test_a_layer_of_experts(plan, tokens, interleaved):
+def test_a_layer_of_experts(plan, tokens, interleaved, is_rotated):
     """It has skipped choices, one that names no expert, and an expert twice in a token."""
     index = torch.randint(4, (tokens, 2))
     index[::2], index[1, 0], index[-1, -1] = 2, 3, -1
-    up, down = ((*weights(3, n, k), integers(9, 3, n), None) for n, k in ((128, 192), (48, 64)))
+    matrix, sizes = integers(1, 64, 64) if is_rotated else None, ((128, 192), (48, 64))
+    up, down = ((*weights(3, n, k), integers(9, 3, n), matrix) for n, k in sizes)
     tensors = integers(1, tokens, 192), index, integers(3, tokens, 2), *up, *down
     gate = Gate("relu", interleaved, 1.0, 12.0, 1.0)  # whole numbers stay whole
     check(mixture.OPERATION, plan._replace(then=plan), tensors, ("bf16", *gate))

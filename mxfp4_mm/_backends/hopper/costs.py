@@ -33,7 +33,7 @@ class Work(NamedTuple):
     crowd: Any  # tiles, or parts of their k, that a multiprocessor has in work at once
     rounds: Any  # how many times it takes on new tiles
     mean_rounds: Any  # that, with a last round counted by how much of the chip it fills
-    activations: Any  # that are prepared beforehand; in millions of values, as are the next three
+    prepared: Any  # of A or B, beforehand; in millions of values, as are the next three
     later_activations: Any  # as if spare warps on every multiprocessor had as many
     awaited_activations: Any  # that, as if every round had to wait for as many
     weights: Any
@@ -83,11 +83,12 @@ def work_of(plan: Plan, call: Call, units: int) -> Work:
     span = call.rotation.width // FUSED_ROTATIONS[0] if call.rotation else 0
     prologue = call.activations == "mxfp4", span > 0, span**2 * (span > 1)
     sizes = tiles.rows, plan.columns, *prologue, plan.splits, k_tiles
-    of_a, later, awaited = call.m * call.k / 1e6, 0.0, 0.0
+    prepared = (call.n if plan.kernel == "predecoded" else call.m) * call.k / 1e6
+    later = awaited = 0.0
     if plan.kernel == "pipelined_all":
-        of_a, later = of_a / k_tiles, of_a * units / min(blocks, usable)
+        prepared, later = prepared / k_tiles, prepared * units / min(blocks, usable)
         awaited = later * (max(rounds, 1) if plan.splits > 1 else 1)  # the first round needs all
-    values = of_a, later, awaited, tiles.experts * call.n * call.k / 1e6
+    values = prepared, later, awaited, tiles.experts * call.n * call.k / 1e6
     return Work(*sizes, resident * warps_along_k, -(-rounds // 1), rounds, *values)
 
 
@@ -95,7 +96,7 @@ class Costs(NamedTuple):
     """In microseconds, or shares. `python -m bench.costs` fits those in costs.csv."""
 
     launch: Any
-    prepare: Any  # for a million activations
+    prepare: Any  # for a million values
     stream: Any  # for a million weights, from memory
     k_tile: Any  # the least that a k-tile takes
     column: Any  # in a k-tile, for decoding 100 columns
@@ -124,7 +125,7 @@ class Costs(NamedTuple):
         loop = _longer(loop, self.supply * work.awaited_activations * (1 + work.rotation / 2))
         ends = self.tile + (self.store + self.exchange * (1 - 1 / work.splits)) * outputs
         matrix = self.matrix * work.rotation + self.wide_matrix * work.wide_rotation
-        start = self.launch + matrix + self.prepare * work.activations
+        start = self.launch + matrix + self.prepare * work.prepared
         later = self.meanwhile * work.later_activations * (1 + work.rounding)
         return start + loop + later + work.rounds * ends
 
