@@ -76,8 +76,7 @@ template <u32 FRAGS> class FragmentStream {
   }
 
   // Fragment by fragment. `slot` is k_tile % 2. Past k the weights are zero.
-  template <bool IS_PACED, class AfterReading>
-  DEVICE Weights take(u32 slot, u32 frag, AfterReading after_reading) {
+  template <class AfterReading> DEVICE Weights take(u32 slot, u32 frag, AfterReading after_reading) {
     if (frag == 0) await_copies<1>(), __syncwarp();
     const auto* bytes =
         &shared_at<unsigned char>((scales_at ^ slot * SCALE_K_STRIDE) + slot * SLOT_BYTES + frag);
@@ -86,7 +85,7 @@ template <u32 FRAGS> class FragmentStream {
     UNROLLED (u32 i = 0; i < LANE_COLUMNS; ++i)
       own[i] = shared_at<Words>((codes_at ^ i * UNIT) + slot * SLOT_BYTES + frag * B_K_TILE_BYTES);
     after_reading();
-    return decode<IS_PACED>(own, pair);
+    return decode(own, pair);
   }
 
   // Once the last fragment of a k-tile has been read.

@@ -110,16 +110,11 @@ struct ScalePair {
 };
 
 // Of a word's eight codes, i and i + 4 for i = 2 half and 2 half + 1.
-//
-// Instructions that alternate between two pipes leave wgmma no cycles. A rotation is as good as the
-// last shift, and runs on the same pipe as the masks, so paced decoding is slower but leaves some.
-template <bool IS_PACED = false>
 DEVICE Array<u32, 2> decode_pairs(u32 word, u32 half, u32 factor) {
   u32 apart;  // the signs, moved away from their magnitudes
   asm("lop3.b32 %0, %1, %2, 0x01DC01DC, 0xE4;"
       : "=r"(apart) : "r"(half ? word >> 6 : word << 2), "r"(half ? word : word << 8));
-  const u32 moved = IS_PACED ? __funnelshift_l(apart, apart, 4) : apart << 4;
-  return {times(moved & both(SPREAD_CODE), factor), times(apart & both(SPREAD_CODE), factor)};
+  return {times(apart << 4 & both(SPREAD_CODE), factor), times(apart & both(SPREAD_CODE), factor)};
 }
 
 // The same of two columns, as the operand of one mma. Most scales need no second factor.
@@ -138,12 +133,11 @@ DEVICE Words decode_operand(const Array<u32, 2>& words, const Array<u32, 2>& sca
 
 // A lane's two blocks of weights as eight operands: 4 half + w comes from word w of each.
 typedef Array<Words, 8> Weights;
-template <bool IS_PACED = false>
 DEVICE Weights decode(const Array<Words, 2>& codes, const ScalePair& scales) {
   Weights out;
   UNROLLED (u32 i = 0; i < 16; ++i) {
     const u32 half = i / 8, w = i / 2 % 4, column = i % 2;
-    const auto pairs = decode_pairs<IS_PACED>(codes[column].word[w], half, scales.first(column));
+    const auto pairs = decode_pairs(codes[column].word[w], half, scales.first(column));
     out[half * 4 + w].word[column] = pairs[0], out[half * 4 + w].word[column + 2] = pairs[1];
   }
   scales.finish(out.item, [] { return true; });

@@ -12,7 +12,8 @@
 constexpr u32 WARP_ROWS = 16, MULTIPLIERS = ROWS / WARP_ROWS, WARPS = MULTIPLIERS + GROUP_WARPS;
 constexpr u32 FEEDERS_REGISTERS = 32, MULTIPLIERS_REGISTERS = ROWS > 128 ? 160 : 232;
 // Two groups read the next k-tile while they multiply. Three have no registers for it, and no need.
-constexpr bool READS_AHEAD = MULTIPLIERS == 2 * GROUP_WARPS;
+// Unrounded values must not: ptxas would load them into the registers that wgmma is still reading.
+constexpr bool READS_AHEAD = ROUNDS_A && MULTIPLIERS == 2 * GROUP_WARPS;
 
 // A k-tile. Its parts are filled and drained one by one: A, and each half of B.
 struct alignas(1024) Stage { Line a[ROWS][2], b[2][COLUMNS]; };

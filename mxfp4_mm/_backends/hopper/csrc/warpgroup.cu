@@ -20,9 +20,8 @@ typedef Splits<FRAGS_M>::Inbox Inbox;  // the launch makes room for as many as a
 
 // On these tiles, decoding and multiplying take about as long as each other, and overlap least.
 constexpr bool TAKES_TURNS = ROWS > 32 && ROWS <= TALLEST_LOW && GROUPS > 1;
-constexpr bool IS_PACED = TAKES_TURNS && GROUPS > 2;  // with fewer, that measured slower
 // Where a k-tile takes long enough, the weights' copies can wait until wgmma has been started.
-constexpr bool REFILLS_LATE = ROWS >= TALLEST_LOW && !IS_PACED;
+constexpr bool REFILLS_LATE = ROWS >= TALLEST_LOW;
 
 // Where the sums need it, two whole groups that round give registers to those that multiply.
 constexpr bool TAKES_REGISTERS = ROWS > TALLEST_LOW && COLUMNS > 128;
@@ -119,7 +118,7 @@ struct Warpgroup {
           if (is_late == REFILLS_LATE && frag == OWN_FRAGS - 1)
             stream.refill(k_tile + ahead, ahead);
         };
-        Weights weights = stream.take<IS_PACED>(ahead, frag, [&] { refill(false); });
+        Weights weights = stream.take(ahead, frag, [&] { refill(false); });
         pin(weights);
         if (frag == 0) stage.filled.wait(ring.parity_of(k_tile));
         turns.take(), begin_products();
