@@ -1009,6 +1009,8 @@ def _tune(chip: _Chip, plans: Iterable[_Plan], m: int, n: int, k: int) -> _Plan:
                 if not _launch(chip, plan, a, b, scales, expected * torch.nan).equal(expected):
                     raise RuntimeError("its result differs from plain torch's")
             winner, least = plan, median
+            if isinstance(plan, _Library):  # whose time is spoilt while its threads compile
+                break
         except torch.OutOfMemoryError:
             raise  # no fault of the plan's, so it must not decide the choice for good
         except Exception as error:

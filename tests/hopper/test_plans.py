@@ -8,6 +8,7 @@ import torch
 from mxfp4_mm._backends.call import Call, Rotation
 from mxfp4_mm._backends.hopper import candidates, schedule
 from mxfp4_mm._backends.hopper.launches import divisor
+from mxfp4_mm._backends.hopper.plans import sensible
 from mxfp4_mm._backends.plan import Address
 
 SHAPES = [*itertools.product([1, 17, 128, 1000, 2**31 - 1], [16, 2880, 2**22], [64, 2880, 2**22])]
@@ -36,6 +37,7 @@ def test_only_inexact_calls_get_fp8_and_all_get_a_plan_that_needs_no_memory(opti
         ((512, 3072, 1024), "warpgroup 64x192"),
         ((4096, 1024, 4096), "predecoded 128x256"),
         ((4096, 576, 7168), "predecoded 128x144"),
+        ((3000, 1536, 7168), "predecoded 192x192"),
         ((128, 4608, 7168), "pipelined_all 128x128, 1, 3 splits"),
         ((384, 14336, 4096), "pipelined_all 192x128, 1"),
     ],
@@ -59,6 +61,14 @@ def test_many_rows_are_rotated_by_a_launch_of_their_own(m, kernel):
     """On spare warps, 2,048 rows of this layer took 1.24 times as long as without a rotation."""
     call = Call(m, 3584, 18944, rotation=Rotation(32, torch.float32))
     assert candidates(call, 132)[0].kernel == kernel
+
+
+def test_no_plan_for_a_narrow_layer_takes_more_scratch_than_a_copy_of_a():
+    for m, n in itertools.product([500, 1017, 2040, 9000], [512, 1024, 2048]):
+        call = Call(m, n, 4096)
+        for plan in sensible(call.for_choosing(), 132):
+            scratch = schedule(call, plan, 132, Address("a"), Address("c")).scratch_bytes
+            assert scratch <= 2 * call.m * call.k, (call, plan)
 
 
 def test_a_part_of_a_gpu_gets_plans_too():

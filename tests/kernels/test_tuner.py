@@ -6,6 +6,7 @@ import pytest
 import torch
 import triton
 
+import mxfp4_mm
 import reference
 import submission
 from mxfp4_mm.gfx950 import emulate
@@ -81,6 +82,15 @@ def test_a_plan_that_adds_an_earlier_calls_sums_is_dropped(stopwatch):
     stale = Spoilt(after=lambda c: c.copy_(first[0]) if first else first.append(c.clone()))
     with pytest.warns(UserWarning, match="dropped the plan Spoilt.*result differs"):
         assert submission._tune(chip(), [stale, RIGHT], *SHAPE) == RIGHT
+
+
+def test_the_library_wins_if_it_is_right_however_slow_its_first_calls(stopwatch):
+    right = submission._Library(mxfp4_mm.gemm)
+    wrong = submission._Library(lambda *tensors, out: out.zero_())
+    stopwatch.times[RIGHT] = 1
+    assert submission._tune(chip(), [right, RIGHT], *SHAPE) == right
+    with pytest.warns(UserWarning, match="dropped the plan mxfp4_mm.gemm"):
+        assert submission._tune(chip(), [wrong, RIGHT], *SHAPE) == RIGHT
 
 
 def test_no_kernel_is_the_judge_of_the_others(stopwatch, monkeypatch):

@@ -76,7 +76,8 @@ template <u32 FRAGS> class FragmentStream {
   }
 
   // Fragment by fragment. `slot` is k_tile % 2. Past k the weights are zero.
-  template <class AfterReading> DEVICE Weights take(u32 slot, u32 frag, AfterReading after_reading) {
+  template <class AfterReading>
+  DEVICE Weights take(u32 slot, u32 frag, AfterReading after_reading) {
     if (frag == 0) await_copies<1>(), __syncwarp();
     const auto* bytes =
         &shared_at<unsigned char>((scales_at ^ slot * SCALE_K_STRIDE) + slot * SLOT_BYTES + frag);
