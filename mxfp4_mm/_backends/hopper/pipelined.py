@@ -129,10 +129,10 @@ def _weight_maps(x: Operands, plan: Plan) -> tuple[TensorMap, TensorMap]:
     call, (b, scales) = x.call, x.weights
     n, k = (call.k, call.n) if call.transposed else (call.n, call.k)
     box_n, box_k = (K_TILE, plan.columns) if call.transposed else (plan.columns, K_TILE)
-    experts, words = call.experts or 1, LINE_WORDS
+    experts = call.experts or 1
     frag_bytes, box_lines = k * FRAG_N // 2, box_k * FRAG_N // 2 // LINE_BYTES
-    sizes = words, frag_bytes // LINE_BYTES, experts * n // FRAG_N
-    codes = TensorMap(b, sizes, (LINE_BYTES, frag_bytes), (words, box_lines, box_n // FRAG_N))
+    sizes = LINE_WORDS, frag_bytes // LINE_BYTES, experts * n // FRAG_N
+    codes = TensorMap(b, sizes, (LINE_BYTES, frag_bytes), (LINE_WORDS, box_lines, box_n // FRAG_N))
     scale_rows, scale_columns = shuffled_scales_shape(n, k)
     pair = 2 * FRAG_N
     pitch, pairs = pair * scale_columns, experts * scale_rows // pair

@@ -119,7 +119,7 @@ def _of_product(call: Call, units: int, in_layer: bool = False) -> Iterator[Plan
             continue
         if plan.kernel == "pipelined_all" and call.rotation and call.m > _MOST_ROTATED_BY_ALL:
             continue
-        if plan.kernel == "predecoded" and not call.m > call.n <= _WIDEST_PREDECODED:
+        if plan.kernel == "predecoded" and (call.n >= call.m or call.n > _WIDEST_PREDECODED):
             continue  # so no plan takes more scratch than a copy of A
         yield plan
         room = units * int(plan.options[0] if plan.options else 1) / tiles_of(plan, call).number

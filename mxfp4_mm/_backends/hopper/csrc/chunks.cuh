@@ -26,6 +26,7 @@ struct Chunk {
   u32 row, k_tile;
   u32 place;  // counted through all bands
 
+  // The row and the k-tile of the chunk that another lane has.
   DEVICE Chunk of_lane(u32 lane) const { return {kept(row, lane), kept(k_tile, lane), place}; }
 
   // Rows past A repeat its last: to write the same bytes twice is quicker than to mask them.
