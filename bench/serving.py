@@ -14,6 +14,7 @@ import mxfp4_mm
 from bench import _measure
 from bench._weights import Weights, activations
 from bench.peers import humming
+from mxfp4_mm._backends.call import FUSED_ROTATIONS
 from mxfp4_mm._rotation import hadamard
 
 # n and k of a block's four products: attention's input and output, and the MLP's.
@@ -96,7 +97,7 @@ def gradients() -> Cases:
 PARTS: dict[str, Callable[[], Cases]] = {
     "chains": chains,
     "rotations": rotations,
-    **{f"rotations{width}": functools.partial(rotations, width) for width in (64, 128)},
+    **{f"rotations{width}": functools.partial(rotations, width) for width in FUSED_ROTATIONS[1:]},
     "gradients": gradients,
 }
 

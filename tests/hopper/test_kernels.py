@@ -212,9 +212,9 @@ def test_every_plan_for_the_inputs_gradient_is_exact(n, k, spread, counts):
         assert_same(out, expected, plan)
 
 
-@pytest.mark.parametrize(("m", "width"), [(83, 32), (83, 64), (2501, 128)])
-def test_every_plan_rotates_by_a_matrix_of_signs_and_a_factor(m, width):
-    call = Call(m, 304, 1920, rotation=Rotation(width, torch.float32))
+@pytest.mark.parametrize(("m", "k", "width"), [(83, 1856, 32), (83, 1920, 64), (2501, 1920, 128)])
+def test_every_plan_rotates_by_a_matrix_of_signs_and_a_factor(m, k, width):
+    call = Call(m, 304, k, rotation=Rotation(width, torch.float32))
     a, weight = operands(*call[:3])
     matrix, weights = torch.randn(width, width, device="cuda").sign() * 1025 / 4096, packed(weight)
     rotated = (a.round_().reshape(-1, width).double() @ matrix.double()).bfloat16().view(a.shape)

@@ -64,7 +64,7 @@ def _chunks(call: Call, plan: Plan, units: int) -> Chunks:
 
 
 def _most_batches(call: Call, plan: Plan) -> int:
-    """Wider tiles and rotations leave the spare warps no registers for a second batch."""
+    """A low tile has too few rows for a second. Wide tiles and rotations leave no registers."""
     return 2 if plan.rows > 2 * _BATCH_ROWS and plan.columns <= 128 and not call.rotation else 1
 
 

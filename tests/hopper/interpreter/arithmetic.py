@@ -43,7 +43,6 @@ _FUNCTIONS = {
     "div": lambda x, y: x / y if x.dtype.kind == "f" else x // y,
     "shl": lambda x, count: x << count.astype(x.dtype),
     "shr": lambda x, count: x >> count.astype(x.dtype),
-    "shf": lambda low, high, count: (low | high << 32) << count >> 32,  # only to the left
     "bfe": lambda x, start, length: x >> start & (1 << length) - 1,
     "copysign": lambda sign, x: np.copysign(x, sign),
     "clz": _by_lane(lambda x: 32 - x.bit_length()),

@@ -26,7 +26,7 @@ template <u32 WIDTH, bool FLOAT32> struct Rotate {
   const char* matrix;
 
   template <class Quarters> DEVICE Quarters operator()(const Quarters& values) const {
-    if (IS_WIDE) prefetch();
+    if (IS_WIDE) prefetch_to_l2(matrix, BYTES);  // or each part would wait for memory in its turn
     return rotated(values, 1, [&](u32 index, auto multiply) {
       Part part = read(index);
       Array<Block, TERMS> terms;
@@ -37,7 +37,7 @@ template <u32 WIDTH, bool FLOAT32> struct Rotate {
 
   DEVICE void stage(u32 warp, u32 warps) const {
     if constexpr (IS_WIDE) {
-      if (PARTS > warps && warp < 4) prefetch(warp, 4);
+      if (PARTS > warps && warp < 4) prefetch_to_l2(matrix + warp * (BYTES / 4), BYTES / 4);
       _Pragma("unroll 1") for (u32 index = warp; index < PARTS; index += warps) {
         const Part part = read(index);
         bool is_signs = true;
@@ -75,6 +75,7 @@ template <u32 WIDTH, bool FLOAT32> struct Rotate {
   typedef Array<float, 8> Column;
   typedef Array<Column, 4> Part;
 
+  static constexpr u32 BYTES = WIDTH * WIDTH * (FLOAT32 ? 4 : 2);  // of the matrix
   static constexpr u32 SIGNS = TERMS;  // they are staged after the terms
   static constexpr u32 REPORTS = IS_WIDE ? PARTS : 4;
   struct Staged {
@@ -106,13 +107,6 @@ template <u32 WIDTH, bool FLOAT32> struct Rotate {
     if (threadIdx.x % WARP) return;
     memory().is_other[index] = is_other;
     if (index == 0) memory().factor = fabsf(item(0));
-  }
-
-  // Or each part would wait for memory in its turn.
-  DEVICE void prefetch(u32 warp = 0, u32 warps = 1) const {
-    constexpr u32 LINE = 128, LINES = WIDTH * WIDTH * (FLOAT32 ? 4 : 2) / LINE;
-    UNROLLED (u32 first = 0; first < LINES; first += warps * WARP)
-      prefetch_line(matrix + (first + warp * WARP + threadIdx.x % WARP) % LINES * LINE);
   }
 
   DEVICE float item(u32 at) const {

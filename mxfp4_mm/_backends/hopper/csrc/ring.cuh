@@ -42,7 +42,7 @@ template <class Stage, u32 STAGES> struct Ring {
   struct Barriers { Barrier landed, filled, drained; };  // the first is the preparers' to use
   const u32 first_stage_at, first_barriers_at;  // in shared memory
   u32 stage_at = first_stage_at, barriers_at = first_barriers_at, parity = 0;
-  u32 lent = 0;  // the receipt for that stage
+  u32 lent = 0;  // the receipt for a stage that is lent to C
 
   DEVICE Ring(Stage* stages, Barriers* barriers)
       : first_stage_at(kept(address_of(stages))), first_barriers_at(kept(address_of(barriers))) {}
