@@ -34,7 +34,7 @@ dense(Call(26000, 16, 320), many_tiles)
 for plan in Plan("pipelined_all", 80, 128, (1,)), Plan("pipelined_all", 96, 192, (1,), 2):
     dense(Call(700, 2192, 1344), [plan])  # on spare warps, in two bands
 dense(Call(28000, 16, 448), [Plan("pipelined_all", 208, 128, (1,))])  # stages lent to C
-dense(Call(200, 304, 704), [Plan("predecoded", 128, 144)])  # the last tiles move back
+dense(Call(5700, 304, 448), [Plan("predecoded", 128, 144)])  # two tiles, and the last move back
 for plan in TRITON_KERNELS:
     submission.run(plan, *trial_inputs(Call(19, 80, 1856), "cuda"))
 for m, width in (3, 32), (40, 64), (600, 128):

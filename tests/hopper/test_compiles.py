@@ -1,6 +1,7 @@
 """Hopper's kernels compile, which takes no GPU."""
 
 import re
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ import submission
 from mxfp4_mm._backends import hopper
 from mxfp4_mm._backends.call import Call, Gate, Mixture, Rotation
 from mxfp4_mm._backends.hopper.runtime import nvrtc
-from mxfp4_mm._backends.plan import Address
+from mxfp4_mm._backends.plan import Address, Plan
 from mxfp4_mm.gfx950 import emulate
 from tests.hopper import test_entrys_kernel as entry
 from tests.kernels.support import TRITON_KERNELS
@@ -44,6 +45,17 @@ def test_kernels_compile_and_keep_their_main_loops_in_registers(call, step):
         _, log = nvrtc("--ptxas-options=-v").compile(kernel)
         assert re.findall(r"(\d+) bytes spill stores", log) == ["0"], (kernel, log)
         assert "Performance Loss" not in log, kernel  # such as wgmma made to run one at a time
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("call", [DENSE, GROUPED], ids=["dense", "grouped"])
+@pytest.mark.parametrize("plan", [(16, 128, (2,)), (32, 128, (2,)), (128, 192, (1,))], ids=str)
+def test_the_pipelined_kernels_ring_stays_in_uniform_registers(call, plan, tmp_path):
+    """A small change can make ptxas move it out, which slowed a layer of experts by up to 12%."""
+    product = hopper.schedule(call, Plan("pipelined_bf16", *plan), *PLACES).launches[-1]
+    (path := tmp_path / "product.cubin").write_bytes(nvrtc().compile(product.kernel)[0].code)
+    code = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", path], text=True)
+    assert "R2UR" not in code[code.index("HGMMA") : code.rindex("HGMMA")]
 
 
 def test_the_entrys_hip_kernel_compiles_for_hopper():

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 UNITS = 3  # so few that a block of the pipelined kernel has several tiles
 WARP_SPLIT, WARPGROUP = Plan("warp_split", 8, 32, (8, 4)), Plan("warpgroup", 16, 64, splits=3)
 PIPELINED = Plan("pipelined_bf16", 16, 128, (2,))
-PREDECODED = Plan("predecoded", 128, 144)
+PREDECODED = Plan("predecoded", 128, 160)
 BY_EACH, BY_ALL = (Plan(kernel, 16, 128, (1,)) for kernel in ("pipelined_each", "pipelined_all"))
 
 
@@ -67,7 +67,9 @@ def check(operation, plan, tensors, options):
         (Plan("warpgroup", 32, 128, splits=2), (19, 80, 448), "bf16", 1),
         (Plan("warpgroup", 48, 128), (50, 48, 704), "mxfp4", 1),
         (Plan("warpgroup", 64, 192, splits=2), (59, 48, 1472), "mxfp4", 1),
-        (Plan("warpgroup", 96, 192), (70, 48, 704), "bf16", 1),
+        (Plan("warpgroup", 96, 128, splits=2), (90, 48, 832), "bf16", 1),
+        (Plan("warpgroup", 96, 256), (70, 48, 576), "mxfp4", 1),
+        (Plan("warpgroup", 128, 192), (70, 48, 704), "bf16", 2.0**20),
         (Plan("warpgroup", 128, 256, splits=2), (109, 80, 704), "mxfp4", 2.0**20),
         (PIPELINED._replace(options=(1,)), (19, 272, 320), "mxfp4", 2.0**20),
         (Plan("pipelined_bf16", 64, 128, (1,), 3), (40, 80, 1088), "bf16", 1),
@@ -76,10 +78,13 @@ def check(operation, plan, tensors, options):
         (BY_ALL._replace(splits=3), (40, 80, 832), "mxfp4", 1),
         (Plan("pipelined_all", 128, 192, (1,)), (131, 80, 832), "mxfp4", 1),
         (Plan("pipelined_all", 80, 128, (1,), 2), (19, 80, 2112), "mxfp4", 1),
+        (Plan("pipelined_all", 80, 128, (1,), 5), (19, 16, 2624), "mxfp4", 1),  # a head cut short
+        (Plan("pipelined_all", 80, 128, (1,)), (410, 32, 576), "bf16", 1),  # bands of 7.5 batches
         (Plan("pipelined_all", 208, 128, (1,)), (230, 144, 448), "mxfp4", 1),
         (Plan("pipelined_bf16", 256, 128, (1,), 2), (137, 48, 448), "bf16", 1),
         (Plan("pipelined_all", 32, 128, (1,)), (20, 16, 4160), "bf16", 1),  # a list of 32 chunks
-        (PREDECODED, (150, 304, 576), "mxfp4", 2.0**20),
+        (PREDECODED._replace(columns=144), (150, 304, 576), "mxfp4", 2.0**20),  # ends within a lap
+        (Plan("predecoded", 128, 224, splits=3), (9, 240, 832), "mxfp4", 1),
         (Plan("predecoded", 128, 256), (9, 272, 384), "bf16", 1),
         (Plan("predecoded", 192, 128), (19, 48, 704), "mxfp4", 1),
         (BY_EACH, (19, 272, 1216), "mxfp4", 2.0**20),
@@ -106,12 +111,15 @@ def test_a_wide_rotation_of_more_rows_than_its_launch_has_lanes_for():
     check(dense.OPERATION, PIPELINED, tensors, ("mxfp4", True))
 
 
-def test_rows_that_two_split_tiles_share_do_not_depend_on_which_ends_last():
+@pytest.mark.parametrize(
+    ("plan", "m", "n"), [(BY_EACH, 24, 48), (PREDECODED, 144, 16), (PREDECODED, 8, 224)], ids=str
+)
+def test_what_two_split_tiles_share_does_not_depend_on_which_ends_last(plan, m, n):
     """The three splits' sums are 2^30, 1 and -2^30, so the order of adding them shows."""
-    a = torch.zeros(24, 384, dtype=torch.bfloat16)
+    a = torch.zeros(m, 384, dtype=torch.bfloat16)
     a[:, ::128] = torch.tensor([2.0**30, 1, -(2.0**30)])
-    tensors = a, *mxfp4_mm.pack_weights(torch.ones(48, 384)), None, None
-    plan, options = BY_EACH._replace(splits=3), ("bf16", True)
+    tensors = a, *mxfp4_mm.pack_weights(torch.ones(n, 384)), None, None
+    plan, options = plan._replace(splits=3), ("bf16", True)
     first, *others = (interpreted(dense.OPERATION, plan, tensors, options, it) for it in range(3))
     assert all(torch.equal(first, other) for other in others)
 

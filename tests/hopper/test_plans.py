@@ -9,7 +9,8 @@ from mxfp4_mm._backends.call import Call, Rotation
 from mxfp4_mm._backends.hopper import candidates, schedule
 from mxfp4_mm._backends.hopper.launches import divisor
 from mxfp4_mm._backends.hopper.plans import sensible
-from mxfp4_mm._backends.plan import Address
+from mxfp4_mm._backends.hopper.tiling import tiling_of
+from mxfp4_mm._backends.plan import Address, Plan
 
 SHAPES = [*itertools.product([1, 17, 128, 1000, 2**31 - 1], [16, 2880, 2**22], [64, 2880, 2**22])]
 
@@ -36,8 +37,8 @@ def test_only_inexact_calls_get_fp8_and_all_get_a_plan_that_needs_no_memory(opti
         ((384, 3072, 1024), "warpgroup 48x192"),
         ((512, 3072, 1024), "warpgroup 64x192"),
         ((4096, 1024, 4096), "predecoded 128x256"),
-        ((4096, 576, 7168), "predecoded 128x144"),
-        ((3000, 1536, 7168), "predecoded 192x192"),
+        ((4096, 576, 7168), "predecoded 192x192, 2 splits"),
+        ((3000, 1536, 7168), "pipelined_all 144x128, 1"),
         ((128, 4608, 7168), "pipelined_all 128x128, 1, 3 splits"),
         ((384, 14336, 4096), "pipelined_all 192x128, 1"),
     ],
@@ -69,6 +70,12 @@ def test_no_plan_for_a_narrow_layer_takes_more_scratch_than_a_copy_of_a():
         for plan in sensible(call.for_choosing(), 132):
             scratch = schedule(call, plan, 132, Address("a"), Address("c")).scratch_bytes
             assert scratch <= 2 * call.m * call.k, (call, plan)
+
+
+def test_a_narrow_layers_blocks_wait_for_no_rows_that_they_do_not_start_on():
+    """With all 132 blocks, in strips of 8 tiles, this took 1.2 times as long on an H100."""
+    tiling = tiling_of(Call(6144, 1024, 4096), Plan("pipelined_all", 192, 128, (1,)), 132)
+    assert tiling.blocks == tiling.band * tiling.across == 128
 
 
 def test_a_part_of_a_gpu_gets_plans_too():

@@ -12,7 +12,6 @@ K_TILE, FRAG_N, BF16_BYTES, SCALE_TILE_BYTES = constants(
 (WARP,) = constants("hopper/csrc/sm90.cuh", "WARP")
 (LINE_BYTES,) = constants("hopper/csrc/tma.cuh", "LINE_BYTES")
 LINE_WORDS = LINE_BYTES // torch.int32.itemsize
-(STRIP,) = constants("hopper/csrc/schedulers.cuh", "STRIP")
 (SLICE,) = constants("hopper/csrc/warp_split.cuh", "SLICE")
 
 

@@ -14,7 +14,6 @@ from .launches import (
     LINE_BYTES,
     LINE_WORDS,
     SCALE_TILE_BYTES,
-    STRIP,
     WARP,
     divided,
     divisor,
@@ -24,6 +23,7 @@ from .launches import (
     threads_of,
 )
 from .preparers import Preparers
+from .tiling import tiling_of
 
 (_GROUP_WARPS,) = constants("hopper/csrc/sm90.cuh", "GROUP_WARPS")
 (_K_TILE_JOBS,) = constants("hopper/csrc/prepare.cuh", "K_TILE_JOBS")
@@ -93,14 +93,12 @@ def product(
 ) -> Launch:
     """`operand` is where the prepared A will be. Without one, TMA copies A itself."""
     call, (resident,) = x.call, plan.options
-    across, down = cdiv(call.n, plan.columns), cdiv(call.m, plan.rows)
-    strips = *divisor(STRIP * across), *divisor(down % STRIP or STRIP)
-    scheduler: tuple[Scalar, ...] = across * down, down, *strips
-    box_rows = plan.rows
+    (k_tiles, splits), tiling = divided(call, plan), tiling_of(call, plan, units)
+    scheduler, blocks, box_rows = tiling.argument, tiling.blocks, plan.rows
     if row_tiles:
-        down, box_rows = row_tiles.room, 32 if plan.rows >= 96 else 16
-        scheduler = row_tiles.address, *divisor(across), down, int(is_listed)
-    (k_tiles, splits), tiles = divided(call, plan), across * down
+        tiles, box_rows = tiling.across * row_tiles.room, 32 if plan.rows >= 96 else 16
+        scheduler = row_tiles.address, *divisor(tiling.across), row_tiles.room, int(is_listed)
+        blocks = tiles if splits > 1 else min(tiles, units * int(resident))
     height, pitch = box_rows if row_tiles else min(box_rows, call.m), operand_pitch(call, plan)
     source = _rows(x.a, call.k * BF16_BYTES, call.m, call.a_pitch, height)
     prologue = prologue_macros(
@@ -119,7 +117,7 @@ def product(
             RESIDENT=resident, BOX_ROWS=box_rows, Scheduler="Grouped" if row_tiles else "Dense",
             Preparers=preparers.name, **prologue | epilogue_macros(call),
         ),
-        (tiles if splits > 1 else min(tiles, units * int(resident)), 1, splits),
+        (blocks, 1, splits),
         (*maps, x.problem, scheduler, x.bias, preparers.argument, loop_arguments, k_tiles),
     )  # fmt: skip
 

@@ -9,7 +9,7 @@ from ..call import FUSED_ROTATIONS, Call
 from ..plan import Plan
 from ..sources import constants
 from .costs import cost_of, products_of, tiles_of
-from .launches import divided
+from .launches import FRAG_N, divided
 
 (_MOST_SPLITS,) = constants("hopper/csrc/splits.cuh", "MOST_SPLITS")
 (_MOST_GROUPED_SPLIT_ROWS,) = constants("hopper/csrc/pipelined.cuh", "MOST_GROUPED_SPLIT_ROWS")
@@ -41,8 +41,9 @@ _WARPGROUP = _plans(
     "warpgroup", (16, 64), (32, 64), *itertools.product((16, 32, 48, 64), (128, 192))
 )
 # For many rows on a narrow layer, whose blocks could not prepare A as fast as they use it.
-_TALL_WARPGROUP = _plans("warpgroup", (96, 192), (96, 256), (128, 128), (128, 256))
+_TALL_WARPGROUP = _plans("warpgroup", *itertools.product((96, 128), (128, 192, 256)))
 _MOST_TALL_SPLITS = 4  # more leave those no shared memory for the sums
+_MOST_SPLIT_SUMS = 96 << 10  # of such a cluster; adding up more has always cost more than it gained
 # Rows, columns, and the blocks that share a multiprocessor.
 _TALL = [(rows, 128, 1) for rows in range(64, 193, 16)]
 _TALLEST = [(rows, 128, 1) for rows in range(208, 257, 16)]
@@ -59,7 +60,9 @@ _LOWEST_PREPARED = 96  # rows; unless A is rotated, a launch of its own pays onl
 _WITHOUT_SCRATCH = "warp_split", "warpgroup", "pipelined_each"
 _RAGGED_TALL = [it for it in _TALL if it[0] % 64 == 0]  # a ragged tile is only as high as its rows
 _GROUPED = _plans("pipelined_bf16", *_CROWDED, *_LOW, *_RAGGED_TALL, *_WIDE[:3], _WIDE[-1])
-_PREDECODED = _plans("predecoded", *itertools.product((128, 192), (128, 144, 160, 192)), (128, 256))
+_PREDECODED = _plans(
+    "predecoded", *itertools.product((128, 192), (128, 144, 160, 192)), (128, 224), (128, 256)
+)
 _WIDEST_PREDECODED = 2560  # columns of a layer; with more, A is the cheaper operand to prepare
 _FP8 = _plans("pipelined_fp8", *_TALL)
 _TRANSPOSED = _plans("pipelined_transposed", *_CROWDED, *_LOW, *_TALL)
@@ -104,11 +107,14 @@ def _can_rotate(plan: Plan, rotation_width: int) -> bool:
 
 
 def most_splits(plan: Plan, call: Call) -> int:
-    """That its kernel can add up."""
+    """That its kernel can add up, and with profit."""
     is_tall_and_grouped = call.experts and plan.rows > _MOST_GROUPED_SPLIT_ROWS
-    if plan.kernel.startswith(("warp_split", "predecoded")) or is_tall_and_grouped:
+    has_no_halves = plan in _PREDECODED and plan.columns % (2 * FRAG_N)
+    if plan.kernel.startswith("warp_split") or is_tall_and_grouped or has_no_halves:
         return 1
-    return _MOST_TALL_SPLITS if plan in _TALL_WARPGROUP else _MOST_SPLITS
+    if plan in _TALL_WARPGROUP + _PREDECODED:
+        return min(_MOST_TALL_SPLITS, _MOST_SPLIT_SUMS // (plan.rows * plan.columns))
+    return _MOST_SPLITS
 
 
 def _of_product(call: Call, units: int, in_layer: bool = False) -> Iterator[Plan]:

@@ -8,10 +8,12 @@ from .launches import (
     K_TILE,
     LINE_BYTES,
     LINE_WORDS,
+    divided,
     epilogue_macros,
     kernel_in,
     threads_of,
 )
+from .tiling import tiling_of
 
 (_FRAG_THREADS,) = constants("hopper/csrc/predecode.cu", "FRAG_THREADS")
 
@@ -26,8 +28,9 @@ def launches(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Laun
     b_sizes, b_pitches = (LINE_WORDS, call.n, 2 * k_tiles), (LINE_BYTES, call.n * LINE_BYTES)
     b = TensorMap(decoded, b_sizes, b_pitches, (LINE_WORDS, plan.columns, 1))
     product = kernel_in("predecoded", ROWS=plan.rows, COLUMNS=plan.columns, **epilogue_macros(call))
-    grid = cdiv(call.n, plan.columns), cdiv(call.m, plan.rows), 1
+    (split_k_tiles, splits), tiling = divided(call, plan), tiling_of(call, plan, units)
+    arguments = a, b, x.problem, tiling.argument, x.bias, split_k_tiles
     return [
         Launch(kernel_in("predecode", ROUNDS_A=False), (blocks, 1, 1), (x.problem, decoded)),
-        Launch(product, grid, (a, b, x.problem, x.bias)),
+        Launch(product, (tiling.blocks, 1, splits), arguments),
     ]

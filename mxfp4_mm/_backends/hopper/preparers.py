@@ -5,9 +5,12 @@ from typing import NamedTuple
 from ..call import Call
 from ..plan import Address, Operands, Plan, Scalar, cdiv
 from ..sources import constants
-from .launches import LINE_WORDS, STRIP, divided, divisor
+from .launches import LINE_WORDS, divided, divisor
+from .tiling import tiling_of
 
 (_BATCH_ROWS,) = constants("hopper/csrc/chunks.cuh", "BATCH_ROWS")
+_HEAD_ROWS = 384  # times k-tiles, which a block can prepare before the first chunks come
+_K_TILES_PER_HEAD_TILE = 4  # so that a short k is not mostly prepared many times over
 
 
 class Preparers(NamedTuple):
@@ -22,6 +25,7 @@ class Chunks(NamedTuple):
     rows: int
     total: int
     places: int
+    head: int
     whole_places: int
     divisors: tuple[int, ...]
 
@@ -33,10 +37,11 @@ def each_block(x: Operands) -> Preparers:
 def all_blocks(x: Operands, plan: Plan, units: int, operand: Address) -> Preparers:
     chunks = _chunks(x.call, plan, units)
     divisors = (word for value in chunks.divisors for word in divisor(value))
-    sizes = chunks.rows, chunks.total, chunks.places, chunks.whole_places, *divisors
-    lists = min(chunks.total, _tiles(x.call, plan), units)
+    sizes = chunks.rows, chunks.total, chunks.places, chunks.head, chunks.whole_places, *divisors
+    lists = min(chunks.total, _blocks(x.call, plan, units), units)
     argument = operand, Address("counters"), *sizes, lists, x.rotation
-    return Preparers(f"AllBlocks<{_most_batches(x.call, plan)}>", argument, has_source=True)
+    name = f"AllBlocks<{_most_batches(x.call, plan)}, {_longest_head(x.call, plan)}>"
+    return Preparers(name, argument, has_source=True)
 
 
 def counter_words(call: Call, plan: Plan, units: int) -> int:
@@ -46,18 +51,21 @@ def counter_words(call: Call, plan: Plan, units: int) -> int:
 
 def _chunks(call: Call, plan: Plan, units: int) -> Chunks:
     """Every block's first tile lies in the first band."""
-    (k_tiles, splits), tiles = divided(call, plan), _tiles(call, plan)
-    blocks = tiles if splits > 1 else min(tiles, units)
-    band_rows = cdiv(blocks, STRIP * cdiv(call.n, plan.columns) * splits) * STRIP * plan.rows
-    used = k_tiles - (blocks == tiles)  # the first is only for blocks with a second tile
+    (k_tiles, splits), tiling = divided(call, plan), tiling_of(call, plan, units)
+    blocks, band_rows = _blocks(call, plan, units), tiling.band * plan.rows
+    head = min(_longest_head(call, plan), cdiv(k_tiles, _K_TILES_PER_HEAD_TILE))
+    has_later_tiles = tiling.blocks < tiling.across * tiling.down
+    used = k_tiles if has_later_tiles else k_tiles - head  # only those read a head from scratch
     # Large chunks come faster, but start later. They pay if one place keeps most blocks busy.
     is_narrow = 2 * min(band_rows, call.m) * splits > blocks * _BATCH_ROWS
     rows = _BATCH_ROWS * (_most_batches(call, plan) if is_narrow else 1)
+    band_rows = cdiv(band_rows, rows) * rows
     down, last_down = band_rows // rows, cdiv(call.m % band_rows or 1, rows)
     return Chunks(
         rows=rows,
         total=cdiv(call.m, rows) * splits * used,
         places=cdiv(call.m, band_rows) * used,
+        head=head,
         whole_places=call.m // band_rows * k_tiles,
         divisors=(band_rows, down * splits * k_tiles, splits, down, last_down),
     )
@@ -68,5 +76,10 @@ def _most_batches(call: Call, plan: Plan) -> int:
     return 2 if plan.rows > 2 * _BATCH_ROWS and plan.columns <= 128 and not call.rotation else 1
 
 
-def _tiles(call: Call, plan: Plan) -> int:
-    return cdiv(call.m, plan.rows) * cdiv(call.n, plan.columns) * divided(call, plan)[1]
+def _longest_head(call: Call, plan: Plan) -> int:
+    """A low tile waits for its weights in any case, and rotating takes too long to repeat."""
+    return 1 if plan.rows <= 2 * _BATCH_ROWS or call.rotation else _HEAD_ROWS // plan.rows
+
+
+def _blocks(call: Call, plan: Plan, units: int) -> int:
+    return tiling_of(call, plan, units).blocks * divided(call, plan)[1]

@@ -95,6 +95,14 @@ def _function(it):
     return _applying(it, function, result, kind, "u32" if name in ("shl", "shr") else kind, result)
 
 
+@decodes("shf.l.wrap", "shf.r.wrap")
+def _funnel_shift(it):
+    def shifted(low, high, count):
+        return (low | high << 32) >> (32 - count % 32 if "l" in it.parts else count % 32)
+
+    return _applying(it, lambda *words: shifted(*words) % 2**32, "u32", "u64")
+
+
 @decodes("setp")
 def _compare(it):
     _, how, kind = it.parts

@@ -89,6 +89,7 @@ class _Warp:
         # These have begun, and have not been waited for.
         self.stores, self.copies, self.products = [], [[]], [[]]
         self.registers = {name: np.full(32, value, np.uint64) for name, value in ids.items()}
+        self.registers["%laneid"] = LANE.astype(np.uint64)
         self.registers["%tid.x"] = (32 * index + LANE).astype(np.uint64)
 
     def write(self, name, values, lanes):

@@ -1,6 +1,6 @@
 // For many rows, all blocks of the pipelined kernel prepare A together, once, into scratch. The
 // spare warps of each do so while the others multiply. That takes a few microseconds to get going,
-// so a block's very first stage is copied from A itself, and prepared by the warps that multiply.
+// so a block's first stages, its head, come from A itself. The warps that multiply prepare those.
 //
 // The chunks are dealt into lists, which blocks take by ticket. So whichever blocks are running can
 // prepare all of A, and none waits for a block that has not started.
@@ -16,11 +16,11 @@ DEVICE u32 load_acquiring(const u32* word) {
 // Lets TMA see what this thread has acquired.
 DEVICE void publish_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
-// A chunk has one batch, or up to MOST_BATCHES.
-template <u32 MOST_BATCHES> struct AllBlocks : EarlierLaunch {
+// A chunk has up to MOST_BATCHES, and a head up to LONGEST_HEAD k-tiles.
+template <u32 MOST_BATCHES, u32 LONGEST_HEAD> struct AllBlocks : EarlierLaunch {
   static constexpr u32 SPARE_WARPS = BATCH_ROWS / FRAG_M, SHARED_BYTES = Prologue::SHARED_BYTES;
-  static constexpr u32 REGISTERS = GROUPS == 2 ? 40 : 32;
-  static constexpr u32 SPARE_REGISTERS = GROUPS > 2 ? 64 : LENDS_STAGE ? 88 : 104;
+  static constexpr u32 REGISTERS = GROUPS == 2 && !LENDS_STAGE ? 40 : 32;
+  static constexpr u32 SPARE_REGISTERS = GROUPS > 2 ? 64 : LENDS_STAGE ? 96 : 104;
   typedef Map Source;
   struct Memory { u32 list, places[2]; };
 
@@ -41,11 +41,22 @@ template <u32 MOST_BATCHES> struct AllBlocks : EarlierLaunch {
     source.prefetch(), prefetch_line(counters), prefetch_line(counters->done);
   }
 
+  // TMA can start only once its map has come from memory, so a long head is fetched meanwhile.
+  template <class Kernel> DEVICE void foresee(Kernel& kernel) const {
+    const Inputs& in = kernel.in;
+    if (LONGEST_HEAD > 1)
+      prefetch_head<LONGEST_HEAD>(in.p, kernel.scheduler.foreseen(in.p), in.k_tile0, chunks.head);
+  }
+
   template <class Kernel> DEVICE void start(Kernel& kernel) const {
     if (!Prologue::IS_IDENTITY) meet_at_prologue();
-    kernel.ring.barriers().landed.wait(0);
-    _Pragma("unroll 1") for (u32 f = kernel.warp; f < FRAGS_M; f += FRAGS_N)
-      prepare_in_place(prologue, kernel.memory.ring[0].a, f, kernel.lane);
+    static_assert(LONGEST_HEAD * sizeof(kernel.memory.ring[0]) <= sizeof(kernel.memory.ring));
+    u32 f = kernel.warp;
+    _Pragma("unroll 1") for (u32 stage = 0; stage < head_of(kernel.in); ++stage, f -= FRAGS_M) {
+      kernel.memory.barriers[stage].landed.wait(0);
+      _Pragma("unroll 1") for (; f < FRAGS_M; f += FRAGS_N)
+        prepare_in_place(prologue, kernel.memory.ring[stage].a, f, kernel.lane);
+    }
     publish_shared(), meet<FRAGS_N>();
   }
 
@@ -53,7 +64,9 @@ template <u32 MOST_BATCHES> struct AllBlocks : EarlierLaunch {
     const Inputs& in = kernel.in;
     const Problem& p = in.p;
     Memory& memory = kernel.memory.of_preparers;
-    const u32 row = own_warp * FRAG_M + lane_row(in.lane), quarter = lane_block(in.lane);
+    u32 lane;  // read anew, or ptxas spills the one register that all kinds of warp share
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    const u32 row = own_warp * FRAG_M + lane_row(lane), quarter = lane_block(lane);
     const bool has_two = MOST_BATCHES > 1 && chunks.rows > BATCH_ROWS;
     auto at = [&](u32 index) { return chunks.at(in, least(index, chunks.count - 1)); };
     auto prefetch = [&](const Chunk& chunk) {
@@ -73,13 +86,13 @@ template <u32 MOST_BATCHES> struct AllBlocks : EarlierLaunch {
     _Pragma("unroll 1") for (u32 index; meet_counter(), (index = memory.list) < lists;)
       _Pragma("unroll 1") do {
         // To find a chunk takes as long as to round it, so each lane finds that of one step.
-        const Chunk found = at(index + in.lane * lists);
+        const Chunk found = at(index + lane * lists);
         Chunk chunk = found.of_lane(0);
         u32 step = 0;
         _Pragma("unroll 1") do {
           const Chunk next = found.of_lane(step + 1);
           prepare_chunk(chunk, next), chunk = next;
-          if (own_warp * WARP + in.lane == step) memory.places[step % 2] = found.place;
+          if (own_warp * WARP + lane == step) memory.places[step % 2] = found.place;
           meet_counter();
         } while ((index += lists) < chunks.count && ++step < FOUND_STEPS);
       } while (index < chunks.count);
@@ -104,18 +117,21 @@ template <u32 MOST_BATCHES> struct AllBlocks : EarlierLaunch {
   template <class Kernel> DEVICE void copy(Kernel& kernel) const {
     const Inputs& in = kernel.in;
     auto& ring = kernel.ring;
-    if (is_elected()) {
-      const Tile tile = kernel.scheduler.foreseen(in.p);
-      in.copy_rows(kernel.source, ring.current().a, ring.barriers().landed, tile, in.k_tile0);
-      ring.barriers().filled.arrive();
+    const Tile first = kernel.scheduler.foreseen(in.p);
+    const u32 head = head_of(in);
+    _Pragma("unroll 1") for (u32 i = 0; i < head; ++i) {
+      if (auto& own = ring.barriers(); is_elected()) {
+        in.copy_rows(kernel.source, ring.current().a, own.landed, first, in.k_tile0 + i);
+        own.filled.arrive();
+      }
+      __syncwarp(), ring.advance();
     }
-    __syncwarp(), ring.advance();
     u32 ready = 0;  // places
     bool is_first = true;
     kernel.scheduler.for_each_tile(in.p, [&](const Tile& tile) {
       const u32 before = chunks.places_before(in, tile);
-      _Pragma("unroll 1") for (u32 i = is_first; i < in.end_k_tile - in.k_tile0; ++i) {
-        const u32 needed = is_first ? i : max(before + i + 1, in.split_k_tiles);
+      _Pragma("unroll 1") for (u32 i = is_first * head; i < in.end_k_tile - in.k_tile0; ++i) {
+        const u32 needed = is_first ? i + 1 - head : max(before + i + 1, in.split_k_tiles);
         while (ready < needed) ready += await_places(ready, in.lane);
         ring.await_drained();
         Barrier& filled = ring.barriers().filled;
@@ -131,6 +147,9 @@ template <u32 MOST_BATCHES> struct AllBlocks : EarlierLaunch {
  private:
   static constexpr u32 FOUND_STEPS = WARP - 2;  // even, and each needs the next one's chunk
 
+  DEVICE u32 head_of(const Inputs& in) const {  // the last split may be shorter
+    return LONGEST_HEAD == 1 ? 1 : least(chunks.head, in.end_k_tile - in.k_tile0);
+  }
   DEVICE u32 blocks() const { return gridDim.x * gridDim.z; }
   DEVICE static void meet_counter() { meet<SPARE_WARPS + 1, 1>(); }
   DEVICE static void meet_at_prologue() { meet<FRAGS_N + SPARE_WARPS, 2>(); }

@@ -4,7 +4,7 @@
 // once, and a place is one k-tile of each split of k, in one band. The order is by band, by place,
 // by split and by row.
 //
-// The first band has its first k-tile last, as only a block's later tiles read that from scratch.
+// The first band has its head last, as only a block's later tiles read that from scratch.
 #pragma once
 #include "prefetch.cuh"
 #include "prepare.cuh"
@@ -56,6 +56,7 @@ struct Chunk {
 
 struct Chunks {
   u32 rows, count, places;  // the first, of one chunk
+  u32 head;  // the first k-tiles of a split, which a block prepares itself for its first tile
   u32 whole_places;  // those of the bands that have all their rows
   Divisor band_rows, band_chunks, splits;
   Divisor down, last_down;  // chunks, at one place in one split: of such a band, and of a lower one
@@ -75,7 +76,7 @@ struct Chunks {
     const Divisor height = down_at(band * k_tiles);
     const u32 column = within / height, place = column / splits;
     const u32 row = band * band_rows + (within - column * height) * rows;
-    const u32 shifted = place + (band == 0), split = column - place * splits;
+    const u32 shifted = place + (band == 0) * head, split = column - place * splits;
     const u32 k_tile = split * k_tiles + least(shifted, shifted - k_tiles);
     return {row, least(k_tile, (in.p.k - 1) / K_TILE), band * k_tiles + place};
   }

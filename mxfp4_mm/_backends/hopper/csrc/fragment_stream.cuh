@@ -5,9 +5,8 @@
 #include "operands.cuh"
 
 // Fills the target with zeros, and reads nothing, unless operand 2 is below operand 3.
-#define COPY_OR_CLEAR(cache, bytes)              \
-  "{ .reg .pred past; setp.ge.u32 past, %2, %3;" \
-  " cp.async." cache ".shared.global [%0], [%1], " bytes ", past; }"
+#define COPY_OR_CLEAR(kind, rest) \
+  "{ .reg .pred past; setp.ge.u32 past, %2, %3; cp.async." kind " [%0], [%1], " rest "; }"
 
 template <u32 RUNNING> DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(RUNNING) : "memory");
@@ -27,17 +26,18 @@ template <u32 FRAGS> class FragmentStream {
   const char *codes[FRAGS], *scales;
   u32 scale_step, own_k_tiles, codes_to, scales_to;
   u32 codes_at, scales_at;  // what this lane decodes
+  const u64 codes_keep = gridDim.y > 1 ? AS_USUAL : BRIEFLY;  // any tiles below need them too
 
   DEVICE void copy(u32 k_tile, u32 slot) {
     UNROLLED (u32 i = 0; i < 2 * FRAGS; ++i) {
       const u32 frag = i / 2, block = i % 2, to = (codes_to ^ block * UNIT) + block * BLOCK_BYTES;
-      asm volatile(COPY_OR_CLEAR("cg", "16")
+      asm volatile(COPY_OR_CLEAR("cg.shared.global.L2::cache_hint", "16, past, %4")
                    ::"r"(to + slot * SLOT_BYTES + frag * B_K_TILE_BYTES),
                      "l"(codes[frag] + (slot * B_K_TILE_BYTES + block * BLOCK_BYTES)),
-                     "r"(k_tile), "r"(own_k_tiles) : "memory");
+                     "r"(k_tile), "r"(own_k_tiles), "l"(codes_keep) : "memory");
     }
     // By way of L1, as a scale tile serves two fragments and two k-tiles.
-    asm volatile(COPY_OR_CLEAR("ca", "8")
+    asm volatile(COPY_OR_CLEAR("ca.shared.global", "8, past")
                  ::"r"(scales_to + slot * SLOT_BYTES), "l"(scales + slot * scale_step), "r"(k_tile),
                    "r"(own_k_tiles) : "memory");
     asm volatile("cp.async.commit_group;" ::: "memory");
@@ -61,7 +61,9 @@ template <u32 FRAGS> class FragmentStream {
              (k_tile0 / 2 * SCALE_TILE_BYTES + lane * 8);
     scale_step = k_tile0 % 2 * SCALE_TILE_BYTES;
     own_k_tiles = ceil_div(length - half * (K_TILE / 2), K_TILE);
-    codes_to = slots + place_of(2 * half, lane % FRAG_N), scales_to = slots + SCALES + lane * 8;
+    // If it can see a uniform part of its target, ptxas makes a hinted copy an illegal instruction.
+    codes_to = kept(slots + place_of(2 * half, lane % FRAG_N), lane);
+    scales_to = slots + SCALES + lane * 8;
     copy(0, 0);
     const u32 block = lane_block(lane), row = lane_row(lane) * LANE_COLUMNS;
     codes_at = slots + place_of(block, row);
@@ -72,12 +74,12 @@ template <u32 FRAGS> class FragmentStream {
   DEVICE void fill(u32 lane) {
     copy(1, 1);
     auto keep = [&](auto&... own) { ((own = kept(own, lane)), ...); };
-    keep(own_k_tiles, codes_to, scales_to, codes_at, scales_at);
+    keep(own_k_tiles, scales_to, codes_at, scales_at);
   }
 
   // Fragment by fragment. `slot` is k_tile % 2. Past k the weights are zero.
-  template <class AfterReading>
-  DEVICE Weights take(u32 slot, u32 frag, AfterReading after_reading) {
+  struct Fragment { Array<Words, LANE_COLUMNS> codes; ScalePair scales; };
+  DEVICE Fragment take(u32 slot, u32 frag) {
     if (frag == 0) await_copies<1>(), __syncwarp();
     const auto* bytes =
         &shared_at<unsigned char>((scales_at ^ slot * SCALE_K_STRIDE) + slot * SLOT_BYTES + frag);
@@ -85,8 +87,7 @@ template <u32 FRAGS> class FragmentStream {
     Array<Words, LANE_COLUMNS> own;
     UNROLLED (u32 i = 0; i < LANE_COLUMNS; ++i)
       own[i] = shared_at<Words>((codes_at ^ i * UNIT) + slot * SLOT_BYTES + frag * B_K_TILE_BYTES);
-    after_reading();
-    return decode(own, pair);
+    return {own, pair};
   }
 
   // Once the last fragment of a k-tile has been read.

@@ -111,9 +111,10 @@ struct ScalePair {
 
 // Of a word's eight codes, i and i + 4 for i = 2 half and 2 half + 1.
 DEVICE Array<u32, 2> decode_pairs(u32 word, u32 half, u32 factor) {
-  u32 apart;  // the signs, moved away from their magnitudes
-  asm("lop3.b32 %0, %1, %2, 0x01DC01DC, 0xE4;"
-      : "=r"(apart) : "r"(half ? word >> 6 : word << 2), "r"(half ? word : word << 8));
+  u32 apart;  // the magnitudes, moved away from their signs by a rotation that both halves share
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(apart)
+      : "r"(__funnelshift_r(word, word, 6)), "r"(word), "r"(both(half ? 0x01DC : 0xDC01)));
+  if (!half) apart = __funnelshift_l(apart, apart, 8);
   return {times(apart << 4 & both(SPREAD_CODE), factor), times(apart & both(SPREAD_CODE), factor)};
 }
 
@@ -131,14 +132,16 @@ DEVICE Words decode_operand(const Array<u32, 2>& words, const Array<u32, 2>& sca
   return out;
 }
 
-// A lane's two blocks of weights as eight operands: 4 half + w comes from word w of each.
+// A lane's two blocks of weights make eight operands: 4 half + w comes from word w of each.
 typedef Array<Words, 8> Weights;
-DEVICE Weights decode(const Array<Words, 2>& codes, const ScalePair& scales) {
-  Weights out;
-  UNROLLED (u32 i = 0; i < 16; ++i) {
-    const u32 half = i / 8, w = i / 2 % 4, column = i % 2;
-    const auto pairs = decode_pairs(codes[column].word[w], half, scales.first(column));
-    out[half * 4 + w].word[column] = pairs[0], out[half * 4 + w].word[column + 2] = pairs[1];
+template <u32 COUNT = 8> DEVICE Array<Words, COUNT> decode(
+    const Array<Words, 2>& codes, const ScalePair& scales, u32 first = 0) {
+  Array<Words, COUNT> out;
+  UNROLLED (u32 i = 0; i < 2 * COUNT; ++i) {
+    const u32 operand = first + i / 2, column = i % 2;
+    const u32 word = codes[column].word[operand % 4];
+    const auto pairs = decode_pairs(word, operand / 4, scales.first(column));
+    out[i / 2].word[column] = pairs[0], out[i / 2].word[column + 2] = pairs[1];
   }
   scales.finish(out.item, [] { return true; });
   return out;

@@ -68,6 +68,7 @@ struct Pipelined {
   Ring<Stage, STAGES> ring{memory.ring, memory.barriers};
 
   DEVICE void run() {
+    if (group < GROUPS) preparers.foresee(*this);
     if (group < GROUPS && lane == 0) set_up_barriers();
     else if (warp == FRAGS_N && lane == 0) in.b.prefetch(), in.scales.prefetch(), c.prefetch();
     else if (warp == FRAGS_N + 1 && lane == 0) preparers.prefetch(source), in.a.prefetch();

@@ -20,10 +20,11 @@ struct MainLoop : Bf16Loop<WeightTile> {
   using Bf16Loop::Bf16Loop;
 
   template <class Ring> DEVICE void multiply(Sums (&sums)[FRAGS_M], Ring& ring, const Tile& tile) {
-    const Place own{in.warp, in.lane};
+    Place own{in.warp, in.lane, in.k_tile0};
     ring.multiply(sums, in, tile, RESTORE, [&](const Stage& from, u32 k_tile) {
       const auto codes = from.weights.codes(own);
-      const auto bytes = from.weights.scales(own, k_tile);
+      const auto bytes = from.weights.scales(own);
+      own.advance();
       const ScalePair scales(bytes[0], bytes[1]);
       auto is_inside = [=] { return k_tile * K_TILE + lane_block(in.lane) * BLOCK < in.p.k; };
       return [=](u32 half) { return decode_half(codes, scales, half, is_inside); };

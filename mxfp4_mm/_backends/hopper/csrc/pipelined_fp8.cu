@@ -98,14 +98,14 @@ struct MainLoop : LoopDefaults {
 
   template <class Ring> DEVICE void multiply(Sums (&sums)[FRAGS_M], Ring& ring, const Tile& tile) {
     const u32 lane = in.lane, warp = in.warp;
-    const Place own{warp, lane};
+    Place own{warp, lane, in.k_tile0};
     // Through a shuffle, or ptxas would keep the address in a register that the sums need.
     auto factors = [&] { return memory.factors + __shfl_sync(~0u, earlier_tiles % 2, 0); };
     auto of_b = [&](u32 i) { return factors()->of_b[warp * FRAG_N + i * 8 + lane_row(lane)]; };
     ring.await_filled();
     const u32 tops[] = {top_of(of_b(0)), top_of(of_b(1))};
     auto codes = ring.current().weights.codes(own);
-    auto scales = ring.current().weights.scales(own, in.k_tile0);
+    auto scales = ring.current().weights.scales(own);
     u32 previous = 0;
     for (u32 first = in.k_tile0; first < in.end_k_tile; first += CHAIN) {
       Sums part[FRAGS_M];
@@ -122,7 +122,7 @@ struct MainLoop : LoopDefaults {
             previous = ring.receipt(lane);
             if (++k_tile < in.end_k_tile) ring.advance(), ring.await_filled();
             codes = ring.current().weights.codes(own);
-            scales = ring.current().weights.scales(own, k_tile);
+            own.advance(), scales = ring.current().weights.scales(own);
           }
           await_products<1>();
           if (half == 0) ring.release(previous);

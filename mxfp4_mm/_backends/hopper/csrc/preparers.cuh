@@ -12,8 +12,10 @@ struct EarlierLaunch {
   struct Source {};  // the caller's A, if the ring is filled from scratch as well
   struct Memory {};
 
-  // One thread calls this, before the wait for the previous kernel.
+  // Before the wait for the previous kernel, one thread calls the first of these, and the warps
+  // that multiply call the second.
   DEVICE void prefetch(const Source&) const {}
+  template <class Kernel> DEVICE void foresee(Kernel&) const {}
 
   // The warps that multiply call these: before their first tile, and before the ring's memory is
   // used for something else.

@@ -1,5 +1,5 @@
 // One of the warps that round A for a block of the warpgroup kernel. In each step it rounds one
-// fragment of one k-tile, while the next step's values are on their way to its registers.
+// fragment of one k-tile, while the next BATCH steps' values are on their way to its registers.
 #pragma once
 #include "operands.cuh"
 #include "prologues.cuh"
@@ -11,7 +11,7 @@ struct Slab {
   DEVICE u32 k_tiles() const { return ceil_div(length, K_TILE); }
 };
 
-template <u32 FRAGS, u32 STAGES> class Rounder {
+template <u32 FRAGS, u32 STAGES, u32 BATCH> class Rounder {
  public:
   // In a tall tile a warp has two fragments. In a low one, two warps take turns at the k-tiles.
   static constexpr u32 OWN_FRAGS = FRAGS > 8 ? 2 : 1, SHARERS = FRAGS < 4 ? 2 : 1;
@@ -24,7 +24,7 @@ template <u32 FRAGS, u32 STAGES> class Rounder {
         frag(index - first * FRAGS) {
     UNROLLED (u32 i = 0; i < OWN_FRAGS; ++i)
       next[i] = row_of(i) + unit_of(lane_block(lane), 0) * UNIT;
-    load(0, first);
+    load_batch(0, first);
   }
 
   DEVICE void run(Ring& ring, const Prologue& prologue) {
@@ -33,24 +33,25 @@ template <u32 FRAGS, u32 STAGES> class Rounder {
     const u32 place = Ring::place_of(unit_of(lane % 8 / 2, 0), lane / 8 * 2 + lane % 2);
     const u32 to = kept(address_of(ring.stages[0][frag]) + place, lane);
     // Not a loop over the steps: with a rotation that stays rolled, and they go to local memory.
-    _Pragma("unroll 1") for (u32 k_tile = first; k_tile < k_tiles; k_tile += ahead_of(2)) {
-      round<0>(ring, prologue, to, k_tile);
-      if (OWN_FRAGS == 1 && k_tile + ahead_of(1) >= k_tiles) return;
-      round<1>(ring, prologue, to, k_tile);
-      for (const char*& own : next) own += ahead_of(2) * A_K_TILE_BYTES;
-      line += ahead_of(2) * A_K_TILE_BYTES;
+    _Pragma("unroll 1") for (u32 k_tile = first; k_tile < k_tiles; k_tile += LAP) {
+      round_batch<0>(ring, prologue, to, k_tile);
+      if (BATCH == OWN_FRAGS && k_tile + ahead_of(BATCH) >= k_tiles) return;
+      round_batch<BATCH>(ring, prologue, to, k_tile);
+      for (const char*& own : next) own += LAP * A_K_TILE_BYTES;
+      line += LAP * A_K_TILE_BYTES;
     }
   }
 
  private:
   static constexpr u32 UNIT = sizeof(Words);
+  static constexpr u32 LAP = 2 * BATCH / OWN_FRAGS * SHARERS;  // the k-tiles that two batches span
   const Problem& p;
   const Slab& slab;
   const u32 lane, first, frag;  // the warp's first k-tile, and its first fragment
   const u32 k_tiles = slab.k_tiles(), whole_k_tiles = slab.length / K_TILE;
   const char *next[OWN_FRAGS], *line;
   u32 prefetched_k_tiles;
-  Block values[2];  // of this step and the next
+  Block values[2 * BATCH];  // of this batch and the next
 
   // A lane has four units of a row. A prologue needs a quarter of each block. Without one, halves
   // of two blocks take fewer instructions to round, and fewer requests to load.
@@ -69,7 +70,10 @@ template <u32 FRAGS, u32 STAGES> class Rounder {
     const Words* from = (const Words*)(next[step % OWN_FRAGS] + ahead_of(step) * A_K_TILE_BYTES);
     UNROLLED (u32 i = 0; i < 4; ++i)
       if (k_tile + ahead_of(step) < (i < 2 ? k_tiles : whole_k_tiles))
-        values[step % 2][i] = from[unit_of(0, i)];
+        values[step % (2 * BATCH)][i] = from[unit_of(0, i)];
+  }
+  DEVICE void load_batch(u32 step, u32 k_tile) {
+    UNROLLED (u32 i = 0; i < BATCH; ++i) load(step + i, k_tile);
   }
 
   // The blocks along a row of tiles all read the same lines, so they share the prefetching.
@@ -111,7 +115,7 @@ template <u32 FRAGS, u32 STAGES> class Rounder {
     // A wait for one load is a wait for all, so the next ones start once these have been used.
     if constexpr (ROUNDS_A) {
       const Array<u32, 4> scales = scales_by_unit(items);
-      __syncwarp(), load(STEP + 1, k_tile);
+      if (STEP % BATCH == 0) __syncwarp(), load_batch(STEP + BATCH, k_tile);
       UNROLLED (u32 i = 0; i < 16; ++i)
         items[i / 4].word[i % 4] = rounded(items[i / 4].word[i % 4], scales[i / 4]);
     }
@@ -121,10 +125,15 @@ template <u32 FRAGS, u32 STAGES> class Rounder {
     to += OWN_FRAG * PER_K_TILE * Ring::FRAGMENT_BYTES;
     UNROLLED (u32 i = 0; i < 4; ++i)
       store_transposed(to + Ring::place_of(unit_of(0, i), 0), items[i]);
-    if (!ROUNDS_A) load(STEP + 1, k_tile);
+    if (!ROUNDS_A && STEP % BATCH == 0) load_batch(STEP + BATCH, k_tile);
     if (OWN_FRAG < OWN_FRAGS - 1) return;
     publish_shared(), __syncwarp();
     if (lane == 0) stage.filled.arrive();
     prefetch(STEP / OWN_FRAGS + 3, k_tile);
+  }
+  template <u32 STEP>
+  DEVICE void round_batch(Ring& ring, const Prologue& prologue, u32 to, u32 k_tile) {
+    round<STEP>(ring, prologue, to, k_tile);
+    if constexpr (BATCH > 1) round<STEP + 1>(ring, prologue, to, k_tile);
   }
 };

@@ -1,7 +1,8 @@
-// A scheduler gives a block of the pipelined kernel its tiles of C, one after another. The macro
+// A scheduler gives a block its tiles of C, one after another. For the pipelined kernel, the macro
 // Scheduler names one of these.
 #pragma once
 #include "divisor.cuh"
+#include "prefetch.cuh"
 #include "row_tiles.cuh"
 
 constexpr u32 FRAGS_M = ROWS / FRAG_M, FRAGS_N = COLUMNS / FRAG_N;
@@ -11,19 +12,29 @@ struct Tile {
   bool shares_weights;  // with another tile, so L2 should keep them
 };
 
-// Tiles go down strips of a few rows, so that those in work at once share A and B in L2. The lowest
-// ones move up to end with A, as TMA takes far longer over rows that it must fill with zeros.
-constexpr u32 STRIP = 8;
+// Starts a tile's first k-tiles of A on their way to L2, a line for each thread. The blocks along a
+// row of tiles share that work.
+template <u32 MOST> DEVICE void prefetch_head(const Problem& p, const Tile& tile, u32 k_tile0,
+                                              u32 k_tiles) {
+  const u32 line = tile.frag0 / FRAGS_N + threadIdx.x * ceil_div(p.n, COLUMNS);
+  const u32 row = line / (2 * MOST), half = line % (2 * MOST);
+  const u32 k = k_tile0 * K_TILE + half * (K_TILE / 2);
+  if (row < tile.rows && half < 2 * k_tiles && k < p.k)
+    prefetch_line(p.a + u64(tile.row0 + row) * p.a_pitch + k * BF16_BYTES);
+}
+
+// Tiles go down strips, column by column, so that those in work at once share A and B in L2. The
+// lowest move up to end with A, as TMA takes far longer over rows that it must fill with zeros.
 struct Dense {
   static constexpr bool RAGGED = false;
-  u32 tiles, down;
-  Divisor strip_tiles, last_height;  // the second, of a strip that is lower than the others
+  u32 tiles, down, whole_strips;
+  Divisor strip_tiles, whole_height, last_height;  // the last strip may be lower than the others
 
   DEVICE Tile at(const Problem& p, u32 index) const {
     const u32 strip = index / strip_tiles, within = index - strip * strip_tiles;
-    const bool is_whole = strip < down / STRIP;
-    const u32 column = is_whole ? within / STRIP : within / last_height;
-    const u32 row = strip * STRIP + within - column * (is_whole ? STRIP : last_height.value);
+    const Divisor whole = whole_height, last = last_height;  // copies, so no address is chosen
+    const Divisor height = strip < whole_strips ? whole : last;
+    const u32 column = within / height, row = strip * whole.value + within - column * height.value;
     const u32 row0 = least(row * ROWS, lowest_row0(p));
     return {row0, least(p.m - row0, ROWS), column * FRAGS_N, 0, down > 1};
   }

@@ -33,6 +33,9 @@ template <u32 REGISTERS> DEVICE void take_registers() {
 DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
+// The hardware's codes for how soon L2 may drop what a copy reads.
+enum Keep : u64 { AS_USUAL = 0x1000000000000000, BRIEFLY = 0x12F0000000000000 };
+
 // Predicated by hand, or the compiler works each address out again under its condition.
 #define IF_BELOW(x, y, instruction) \
   "{ .reg .pred below; setp.lt.u32 below, %" #x ", %" #y "; @below " instruction "; }"

@@ -9,9 +9,6 @@ typedef Words Line[LINE_BYTES / sizeof(Words)];
 // Where a swizzled box has a line's 16-byte unit.
 DEVICE u32 swizzled(u32 line, u32 unit) { return unit ^ line % 8; }
 
-// The hardware's codes for how soon L2 may drop what a copy reads.
-enum Keep : u64 { AS_USUAL = 0x1000000000000000, BRIEFLY = 0x12F0000000000000 };
-
 struct Corner { u32 x, y, z; };  // of a box
 
 #define CONSTANT const __grid_constant__  // which a kernel's Map must be

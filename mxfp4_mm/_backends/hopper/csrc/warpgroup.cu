@@ -14,7 +14,9 @@ constexpr u32 TALLEST_LOW = 64;  // rows of a tile
 constexpr u32 FRAGS_M = ROWS / FRAG_M, FRAGS_N = COLUMNS / FRAG_N;
 constexpr u32 OWN_FRAGS = COLUMNS > 192 ? 2 : 1, MULTIPLIERS = FRAGS_N / OWN_FRAGS;
 constexpr u32 GROUPS = MULTIPLIERS / GROUP_WARPS, STAGES = ROWS > TALLEST_LOW ? 2 : 4;
-typedef Rounder<FRAGS_M, STAGES> Rounding;
+// A takes longer to come than half a k-tile lasts, but large tiles lack the registers for more.
+constexpr u32 BATCH = ROWS > TALLEST_LOW && GROUPS == 2 && ROWS * COLUMNS <= 96 * 256 ? 2 : 1;
+typedef Rounder<FRAGS_M, STAGES, BATCH> Rounding;
 typedef FragmentStream<OWN_FRAGS> Stream;
 typedef Splits<FRAGS_M>::Inbox Inbox;  // the launch makes room for as many as are sent
 
@@ -26,8 +28,10 @@ constexpr bool REFILLS_LATE = ROWS >= TALLEST_LOW;
 // Where the sums need it, two whole groups that round give registers to those that multiply.
 constexpr bool TAKES_REGISTERS = ROWS > TALLEST_LOW && COLUMNS > 128;
 constexpr u32 WARPS = MULTIPLIERS + (TAKES_REGISTERS ? 2 * GROUP_WARPS : Rounding::WARPS);
-constexpr u32 ROUNDERS_REGISTERS = GROUPS > 2 ? 72 : 56;
-constexpr u32 MULTIPLIERS_REGISTERS = GROUPS > 2 ? 112 : 200;
+constexpr u32 ROUNDERS_REGISTERS = ROWS > 96 ? 56 : BATCH > 1 ? 96 : 72;
+constexpr u32 ALL_REGISTERS = GROUPS > 2 ? 480 : 512;  // of one thread of each group
+constexpr u32 MULTIPLIERS_REGISTERS = (ALL_REGISTERS - 2 * ROUNDERS_REGISTERS) / GROUPS / 8 * 8;
+constexpr u32 DECODED_AT_ONCE = GROUPS > 2 && ROWS > 96 ? 4 : 8;  // of a k-tile's eight operands
 
 // With what the prologue stages, this is more than half of a multiprocessor's shared memory.
 constexpr u32 OVER_HALF = (115 << 10) - least(Prologue::SHARED_BYTES, 114 << 10);
@@ -69,8 +73,8 @@ struct Warpgroup {
   }
 
   DEVICE void round_activations(u32 index) {
+    if constexpr (TAKES_REGISTERS) give_registers<ROUNDERS_REGISTERS>();  // would wait for loads
     Rounding rounder(p, slab, index, lane);
-    if constexpr (TAKES_REGISTERS) give_registers<ROUNDERS_REGISTERS>();
     prologue.stage(index, WARPS), await_barriers([] {});
     if (!TAKES_REGISTERS || index < Rounding::WARPS) rounder.run(memory.ring, prologue);
   }
@@ -114,19 +118,22 @@ struct Warpgroup {
     auto step = [&](u32 ahead) {
       auto& stage = ring.barriers_of(k_tile, ahead);
       UNROLLED (u32 frag = 0; frag < OWN_FRAGS; ++frag) {
-        auto refill = [&](bool is_late) {
-          if (is_late == REFILLS_LATE && frag == OWN_FRAGS - 1)
-            stream.refill(k_tile + ahead, ahead);
-        };
-        Weights weights = stream.take(ahead, frag, [&] { refill(false); });
-        pin(weights);
-        if (frag == 0) stage.filled.wait(ring.parity_of(k_tile));
-        turns.take(), begin_products();
-        UNROLLED (u32 i = 0; i < 8; ++i) {
-          if (i == 6) turns.pass_on();  // early, so that the next group leaves the unit no gap
-          wgmma<true>(sums[frag], weights[i], ring.operand(start, k_tile, ahead, i));
+        const auto own = stream.take(ahead, frag);
+        const bool is_last = frag == OWN_FRAGS - 1;
+        if (is_last && !REFILLS_LATE) stream.refill(k_tile + ahead, ahead);
+        UNROLLED (u32 first = 0; first < 8; first += DECODED_AT_ONCE) {
+          auto weights = decode<DECODED_AT_ONCE>(own.codes, own.scales, first);
+          pin(weights);
+          if (frag + first == 0) stage.filled.wait(ring.parity_of(k_tile));
+          turns.take(), begin_products();
+          UNROLLED (u32 i = first; i < first + DECODED_AT_ONCE; ++i) {
+            if (i == 6) turns.pass_on();  // early, so that the next group leaves the unit no gap
+            wgmma<true>(sums[frag], weights[i - first], ring.operand(start, k_tile, ahead, i));
+          }
+          commit_products();
+          if (is_last && REFILLS_LATE && first == 0) stream.refill(k_tile + ahead, ahead);
+          await_products<0>(), pin(sums[frag]);
         }
-        commit_products(), refill(true), await_products<0>(), pin(sums[frag]);
       }
       if (lane == 0) stage.drained.arrive();
     };

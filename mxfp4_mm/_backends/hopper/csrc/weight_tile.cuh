@@ -8,15 +8,17 @@ constexpr u32 B_LINES = B_K_TILE_BYTES / LINE_BYTES;  // of one fragment
 // Where a lane finds its block of two rows of a fragment, 8 apart, among the codes and scales.
 struct Place {
   u32 codes[2], scales;
-  DEVICE Place(u32 frag, u32 lane) {
+  DEVICE Place(u32 frag, u32 lane, u32 k_tile) {
     const u32 block = lane_block(lane);
     UNROLLED (u32 i = 0; i < 2; ++i) {
       const u32 line = frag * B_LINES + 2 * block + i;
       codes[i] = kept(line * LINE_BYTES + swizzled(line, lane_row(lane)) * sizeof(Words), lane);
     }
     const u32 cell = block * FRAG_N + lane_row(lane);
-    scales = kept(frag / 2 * SCALE_TILE_BYTES + cell * SCALE_ROW_STRIDE + frag % 2, lane);
+    const u32 byte = k_tile % 2 * SCALE_K_STRIDE + frag % 2;
+    scales = kept(frag / 2 * SCALE_TILE_BYTES + cell * SCALE_ROW_STRIDE + byte, lane);
   }
+  DEVICE void advance() { scales ^= SCALE_K_STRIDE; }  // to the next k-tile
 };
 
 struct WeightTile {
@@ -31,8 +33,8 @@ struct WeightTile {
   DEVICE Array<Words, 2> codes(const Place& place) const {
     return {*(const Words*)(b + place.codes[0]), *(const Words*)(b + place.codes[1])};
   }
-  DEVICE Array<u32, 2> scales(const Place& place, u32 k_tile) const {
-    const auto* first = scale_tiles + k_tile % 2 * SCALE_K_STRIDE + place.scales;
+  DEVICE Array<u32, 2> scales(const Place& place) const {
+    const auto* first = scale_tiles + place.scales;
     return {first[0], first[8 * SCALE_ROW_STRIDE]};
   }
 };

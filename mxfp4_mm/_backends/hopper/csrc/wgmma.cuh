@@ -46,8 +46,8 @@ template <u32 FRAGS_M> DEVICE void pin(Sums (&sums)[FRAGS_M]) {
 #define SUMS_160 SUMS_144, FRAG_AT(18), FRAG_AT(19)
 #define SUMS_176 SUMS_160, FRAG_AT(20), FRAG_AT(21)
 #define SUMS_192 SUMS_176, FRAG_AT(22), FRAG_AT(23)
-#define SUMS_256 SUMS_192, FRAG_AT(24), FRAG_AT(25), FRAG_AT(26), FRAG_AT(27), \
-                 FRAG_AT(28), FRAG_AT(29), FRAG_AT(30), FRAG_AT(31)
+#define SUMS_224 SUMS_192, FRAG_AT(24), FRAG_AT(25), FRAG_AT(26), FRAG_AT(27)
+#define SUMS_256 SUMS_224, FRAG_AT(28), FRAG_AT(29), FRAG_AT(30), FRAG_AT(31)
 #define TEXT_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define TEXT_32 TEXT_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define TEXT_48 TEXT_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
@@ -60,9 +60,10 @@ template <u32 FRAGS_M> DEVICE void pin(Sums (&sums)[FRAGS_M]) {
 #define TEXT_160 TEXT_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 #define TEXT_176 TEXT_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
 #define TEXT_192 TEXT_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
-#define TEXT_256 TEXT_192 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106" \
-                          ", %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117" \
-                          ", %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define TEXT_224 TEXT_192 ", %96, %97, %98, %99, %100, %101, %102, %103" \
+                          ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define TEXT_256 TEXT_224 ", %112, %113, %114, %115, %116, %117, %118, %119" \
+                          ", %120, %121, %122, %123, %124, %125, %126, %127"
 #define INPUTS "r"(b.word[0]), "r"(b.word[1]), "r"(b.word[2]), "r"(b.word[3]), "l"(a)
 
 // `wgmma` takes 16 values of k in bf16, and if TRANSPOSED, A's rows are adjacent in memory.
@@ -93,4 +94,5 @@ WGMMA(144, "{%72, %73, %74, %75}, %76", "%77")
 WGMMA(160, "{%80, %81, %82, %83}, %84", "%85")
 WGMMA(176, "{%88, %89, %90, %91}, %92", "%93")
 WGMMA(192, "{%96, %97, %98, %99}, %100", "%101")
+WGMMA(224, "{%112, %113, %114, %115}, %116", "%117")
 WGMMA(256, "{%128, %129, %130, %131}, %132", "%133")
