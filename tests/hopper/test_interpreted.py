@@ -68,6 +68,7 @@ def check(operation, plan, tensors, options):
         (Plan("warpgroup", 48, 128), (50, 48, 704), "mxfp4", 1),
         (Plan("warpgroup", 64, 192, splits=2), (59, 48, 1472), "mxfp4", 1),
         (Plan("warpgroup", 96, 128, splits=2), (90, 48, 832), "bf16", 1),
+        (Plan("warpgroup", 96, 192), (70, 48, 704), "bf16", 1),
         (Plan("warpgroup", 96, 256), (70, 48, 576), "mxfp4", 1),
         (Plan("warpgroup", 128, 192), (70, 48, 704), "bf16", 2.0**20),
         (Plan("warpgroup", 128, 256, splits=2), (109, 80, 704), "mxfp4", 2.0**20),

@@ -16,8 +16,6 @@ _USABLE = {1: 1, 2: 1, 3: 0.89, 4: 0.91, 5: 0.84, 6: 0.78, 7: 0.8, 8: 0.85}
 # 4, and the first copies by TMA are slower on an idle chip than the fit has them on average.
 _HANDICAPS = dict.fromkeys(("pipelined_bf16", "pipelined_fp8"), 1.75)
 _HANDICAPS |= {"pipelined_each": 0.25, "pipelined_all": 0.25, "pipelined_all_low": 0.6}
-# The fit times pairs of products. In a model's long chain, this kernel loses its lead in streaming.
-_STREAM_HANDICAPS = {"warpgroup": 1.28}
 _TALLEST_LOW = 64  # rows of a tile; two kernels behave differently on taller ones
 _UNEVEN = 1.25  # the rows of a busy expert over the mean
 
@@ -141,6 +139,8 @@ COSTS = {
     row["kind"]: Costs(*(float(row[name]) for name in Costs._fields))
     for row in csv.DictReader(text_of("hopper/costs.csv").splitlines())
 }
+# The fit times pairs of products. In a model's long chain, this kernel loses its lead in streaming.
+COSTS["warpgroup"] = COSTS["warpgroup"]._replace(stream=COSTS["warpgroup"].stream * 1.28)
 
 
 def kind_of(plan: Plan, call: Call) -> str:
@@ -154,5 +154,4 @@ def kind_of(plan: Plan, call: Call) -> str:
 
 def cost_of(plan: Plan, call: Call, units: int) -> float:
     kind = kind_of(plan, call)
-    own = COSTS[kind]._replace(stream=COSTS[kind].stream * _STREAM_HANDICAPS.get(kind, 1))
-    return own.of(work_of(plan, call, units)) + _HANDICAPS.get(kind, 0)
+    return COSTS[kind].of(work_of(plan, call, units)) + _HANDICAPS.get(kind, 0)

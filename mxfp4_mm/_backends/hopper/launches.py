@@ -43,6 +43,11 @@ def divisor(value: int) -> tuple[int, int]:
     return value, cdiv(1 << 31 + (value - 1).bit_length(), value)
 
 
+def divisors(*values: int) -> tuple[int, ...]:
+    """Several of those, one after another."""
+    return tuple(word for value in values for word in divisor(value))
+
+
 def warp_split(
     x: Operands, plan: Plan, down: int, scheduler: tuple[Scalar, ...] = (), **macros: int | str
 ) -> Launch:

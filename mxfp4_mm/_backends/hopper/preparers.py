@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..call import Call
 from ..plan import Address, Operands, Plan, Scalar, cdiv
 from ..sources import constants
-from .launches import LINE_WORDS, divided, divisor
+from .launches import LINE_WORDS, divided, divisors
 from .tiling import tiling_of
 
 (_BATCH_ROWS,) = constants("hopper/csrc/chunks.cuh", "BATCH_ROWS")
@@ -20,7 +20,7 @@ class Preparers(NamedTuple):
 
 
 class Chunks(NamedTuple):
-    """The struct of that name in chunks.cuh, which defines its terms."""
+    """The struct of that name in chunks.cuh, which defines its terms, and the number of lists."""
 
     rows: int
     total: int
@@ -28,6 +28,7 @@ class Chunks(NamedTuple):
     head: int
     whole_places: int
     divisors: tuple[int, ...]
+    lists: int
 
 
 def each_block(x: Operands) -> Preparers:
@@ -36,10 +37,8 @@ def each_block(x: Operands) -> Preparers:
 
 def all_blocks(x: Operands, plan: Plan, units: int, operand: Address) -> Preparers:
     chunks = _chunks(x.call, plan, units)
-    divisors = (word for value in chunks.divisors for word in divisor(value))
-    sizes = chunks.rows, chunks.total, chunks.places, chunks.head, chunks.whole_places, *divisors
-    lists = min(chunks.total, _blocks(x.call, plan, units), units)
-    argument = operand, Address("counters"), *sizes, lists, x.rotation
+    sizes = chunks.rows, chunks.total, chunks.places, chunks.head, chunks.whole_places
+    argument = operand, Address("counters"), *sizes, *chunks.divisors, chunks.lists, x.rotation
     name = f"AllBlocks<{_most_batches(x.call, plan)}, {_longest_head(x.call, plan)}>"
     return Preparers(name, argument, has_source=True)
 
@@ -52,7 +51,7 @@ def counter_words(call: Call, plan: Plan, units: int) -> int:
 def _chunks(call: Call, plan: Plan, units: int) -> Chunks:
     """Every block's first tile lies in the first band."""
     (k_tiles, splits), tiling = divided(call, plan), tiling_of(call, plan, units)
-    blocks, band_rows = _blocks(call, plan, units), tiling.band * plan.rows
+    blocks, band_rows = tiling.blocks * splits, tiling.band * plan.rows
     head = min(_longest_head(call, plan), cdiv(k_tiles, _K_TILES_PER_HEAD_TILE))
     has_later_tiles = tiling.blocks < tiling.across * tiling.down
     used = k_tiles if has_later_tiles else k_tiles - head  # only those read a head from scratch
@@ -61,13 +60,15 @@ def _chunks(call: Call, plan: Plan, units: int) -> Chunks:
     rows = _BATCH_ROWS * (_most_batches(call, plan) if is_narrow else 1)
     band_rows = cdiv(band_rows, rows) * rows
     down, last_down = band_rows // rows, cdiv(call.m % band_rows or 1, rows)
+    total = cdiv(call.m, rows) * splits * used
     return Chunks(
         rows=rows,
-        total=cdiv(call.m, rows) * splits * used,
+        total=total,
         places=cdiv(call.m, band_rows) * used,
         head=head,
         whole_places=call.m // band_rows * k_tiles,
-        divisors=(band_rows, down * splits * k_tiles, splits, down, last_down),
+        divisors=divisors(band_rows, down * splits * k_tiles, splits, down, last_down),
+        lists=min(total, blocks, units),
     )
 
 
@@ -79,7 +80,3 @@ def _most_batches(call: Call, plan: Plan) -> int:
 def _longest_head(call: Call, plan: Plan) -> int:
     """A low tile waits for its weights in any case, and rotating takes too long to repeat."""
     return 1 if plan.rows <= 2 * _BATCH_ROWS or call.rotation else _HEAD_ROWS // plan.rows
-
-
-def _blocks(call: Call, plan: Plan, units: int) -> int:
-    return tiling_of(call, plan, units).blocks * divided(call, plan)[1]

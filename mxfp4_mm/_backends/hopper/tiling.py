@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ..call import Call
 from ..plan import Plan, Scalar, cdiv
-from .launches import divided, divisor
+from .launches import divided, divisors
 
 _STRIP = 8  # tiles
 
@@ -23,8 +23,7 @@ class Tiling(NamedTuple):
     @property
     def argument(self) -> tuple[Scalar, ...]:
         whole, rest = divmod(self.down, self.strip)
-        divisors = self.strip * self.across, self.strip, rest or self.strip
-        words = (word for value in divisors for word in divisor(value))
+        words = divisors(self.strip * self.across, self.strip, rest or self.strip)
         return self.across * self.down, self.down, whole, *words
 
 

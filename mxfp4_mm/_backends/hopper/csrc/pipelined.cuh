@@ -23,10 +23,8 @@ constexpr bool TAKES_REGISTERS =
     ROWS * MainLoop::SUMS_PER_OUTPUT * GROUPS > 288 || Preparers::SPARE_REGISTERS;
 constexpr u32 FEEDERS = TAKES_REGISTERS ? GROUP_WARPS : 2;
 constexpr u32 WARPS = FRAGS_N + FEEDERS + Preparers::SPARE_WARPS;
-constexpr u32 ALL_GROUPS = WARPS / GROUP_WARPS;
-constexpr u32 ALL_REGISTERS = 512 - 512 % (8 * ALL_GROUPS);  // of one thread of each group
 constexpr u32 MULTIPLIERS_REGISTERS =
-    (ALL_REGISTERS - Preparers::REGISTERS - Preparers::SPARE_REGISTERS) / GROUPS;
+    (all_registers(WARPS) - Preparers::REGISTERS - Preparers::SPARE_REGISTERS) / GROUPS;
 
 template <u32 REGISTERS> DEVICE void keep_only() {
   if constexpr (TAKES_REGISTERS && REGISTERS) give_registers<REGISTERS>();

@@ -20,6 +20,9 @@ DEVICE bool is_elected() {
 }
 DEVICE void keep_order() { asm volatile("" ::: "memory"); }
 
+// What a block that has a multiprocessor to itself can share out, over one thread of each group.
+DEVICE constexpr u32 all_registers(u32 warps) { return 512 - 512 % (8 * (warps / GROUP_WARPS)); }
+
 // Whole groups of warps call these, with the registers that each thread is to have.
 template <u32 REGISTERS> DEVICE void give_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));

@@ -29,8 +29,8 @@ constexpr bool REFILLS_LATE = ROWS >= TALLEST_LOW;
 constexpr bool TAKES_REGISTERS = ROWS > TALLEST_LOW && COLUMNS > 128;
 constexpr u32 WARPS = MULTIPLIERS + (TAKES_REGISTERS ? 2 * GROUP_WARPS : Rounding::WARPS);
 constexpr u32 ROUNDERS_REGISTERS = ROWS > 96 ? 56 : BATCH > 1 ? 96 : 72;
-constexpr u32 ALL_REGISTERS = GROUPS > 2 ? 480 : 512;  // of one thread of each group
-constexpr u32 MULTIPLIERS_REGISTERS = (ALL_REGISTERS - 2 * ROUNDERS_REGISTERS) / GROUPS / 8 * 8;
+constexpr u32 MULTIPLIERS_REGISTERS =
+    (all_registers(WARPS) - 2 * ROUNDERS_REGISTERS) / GROUPS / 8 * 8;
 constexpr u32 DECODED_AT_ONCE = GROUPS > 2 && ROWS > 96 ? 4 : 8;  // of a k-tile's eight operands
 
 // With what the prologue stages, this is more than half of a multiprocessor's shared memory.
