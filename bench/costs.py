@@ -105,8 +105,8 @@ def worth_timing(call: Call) -> list[Plan]:
 
 
 def works_of(plan: Plan, call: Call) -> list[costs.Work]:
-    parts = zip((plan, plan.then), costs.products_of(call), strict=False)
-    return [costs.work_of(own, product, UNITS) for own, product in parts if own]
+    parts = zip(plan.parts, call.products, strict=True)
+    return [costs.work_of(own, product, UNITS) for own, product in parts]
 
 
 def measure() -> Times:

@@ -44,7 +44,7 @@ class Call(NamedTuple):
     bias: bool = False
     rotation: Rotation | None = None
     padding: int = 0  # values between the end of a row of A and the start of the next
-    transposed: bool = False  # the weights are [k, n], as for the input's gradient
+    transposed: bool = False  # the weights are [k, n], as for the input's gradient; see Mixture too
     experts: int = 0  # if not 0, each run of rows has weights of its own
     mixture: "Mixture | None" = None
 
@@ -57,9 +57,25 @@ class Call(NamedTuple):
         m = self.m if self.experts else whole_rows(self.m)
         return self._replace(m=m, bias=False, padding=0)
 
+    def for_gradient(self) -> "Call":
+        """The product that takes the gradient of C back through the weights."""
+        return Call(self.m, self.k, self.n, "bf16", transposed=True, experts=self.experts)
+
+    @property
+    def products(self) -> list["Call"]:
+        """Those that it takes, in order. A layer's keep its mixture, for the number of choices."""
+        if not self.mixture:
+            return [self]
+        up, down = self._replace(transposed=False), self.mixture.down._replace(m=self.m)
+        later = [down.for_gradient(), up.for_gradient()] if self.transposed else [down]
+        return [up, *(it._replace(mixture=self.mixture) for it in later)]
+
 
 class Mixture(NamedTuple):
-    """Makes a call the first product of a layer of experts. Its m is tokens times choices."""
+    """Makes a call the first product of a layer of experts. Its m is tokens times choices.
+
+    If that call is `transposed`, it asks for the layer's backward pass, which starts the same way.
+    """
 
     choices: int
     gate: Gate

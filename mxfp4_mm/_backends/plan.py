@@ -14,12 +14,21 @@ class Plan(NamedTuple):
     columns: int
     options: tuple[int | str, ...] = ()  # the kernel's other template arguments
     splits: int = 1
-    then: "Plan | None" = None  # for the second product of a layer of experts
+    then: "Plan | None" = None  # for the next product of a layer of experts
+
+    @property
+    def parts(self) -> list["Plan"]:
+        """One for each product."""
+        return [self._replace(then=None), *(self.then.parts if self.then else ())]
 
     def __str__(self) -> str:
         parts = [f"{self.kernel} {self.rows}x{self.columns}", *map(str, self.options)]
         parts += [f"{self.splits} splits"] * (self.splits > 1)
         return ", ".join(parts) + (f"; {self.then}" if self.then else "")
+
+
+def chained(first: Plan, *later: Plan) -> Plan:
+    return first._replace(then=chained(*later) if later else None)
 
 
 class Kernel(NamedTuple):

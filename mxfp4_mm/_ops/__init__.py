@@ -4,6 +4,7 @@ from mxfp4_mm._backends.call import Gate
 
 from .dense import gemm
 from .grouped import grouped_gemm
-from .mixture import Projection, experts
+from .mixture import experts
+from .mixture_steps import Projection
 
 __all__ = ["Gate", "Projection", "experts", "gemm", "grouped_gemm"]

@@ -60,9 +60,7 @@ def _describe(
     checks.require_beside(dc, "dc", dc, (*dc.shape[:-1], call.n))
     if offsets is not None:
         checks.require_beside(dc, "offsets", offsets, (call.experts,), (torch.int32,))
-    m = math.prod(dc.shape[:-1])
-    transposed = Call(m, k, call.n, "bf16", transposed=True, experts=call.experts)
-    return transposed, (*dc.shape[:-1], k)
+    return call._replace(m=math.prod(dc.shape[:-1])).for_gradient(), (*dc.shape[:-1], k)
 
 
 def _backward(ctx: Any, dda: Tensor) -> tuple[Tensor | None, ...]:

@@ -87,13 +87,17 @@ def define(
     backward: Callable[..., Any] | None = None,
     setup_context: Callable[..., None] | None = None,
 ) -> Any:
-    """Returns the torch op. `arrange` sorts its arguments into tensors and options."""
-    returns = not schema.endswith("()")
+    """Returns the torch op. `arrange` sorts its arguments into tensors and options.
 
-    def implementation(method: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
-        def call(*arguments: Any) -> Tensor | None:
-            result = method(*arrange(*arguments))
-            return result if returns else None
+    If there is a second result, `arrange` makes room for it, as the tensor before the output.
+    """
+    results = schema.rpartition("->")[2].count("Tensor")
+
+    def implementation(method: Callable[..., Tensor]) -> Callable[..., object]:
+        def call(*arguments: Any) -> object:
+            tensors, options = arrange(*arguments)
+            result = method(tensors, options)
+            return (None, result, (result, tensors[-2]))[results]
 
         return call
 

@@ -60,6 +60,6 @@ for tokens in 1, 300:
     hidden, index, factors = routing(tokens, "cuda")
     index[0, :2] = torch.tensor([-1, 2**40])
     for interleaved in False, True:
-        gate = Gate(interleaved=interleaved)
-        experts(hidden, index, factors, layer.up, layer.down, gate, "mxfp4")
+        gate, leaf = Gate(interleaved=interleaved), hidden.requires_grad_()
+        experts(leaf, index, factors, layer.up, layer.down, gate, "mxfp4").sum().backward()
 torch.cuda.synchronize()

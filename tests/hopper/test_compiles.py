@@ -32,6 +32,7 @@ CALLS = {  # with the step between the plans that are compiled
     "grouped gradient": (DENSE._replace(activations="bf16", transposed=True, experts=8), 8),
     "grouped": (GROUPED, 4),
     "layer": (GROUPED._replace(mixture=LAYER), 3),
+    "layer's backward pass": (GROUPED._replace(mixture=LAYER, transposed=True), 9),
 }
 
 

@@ -8,11 +8,12 @@ import submission
 from mxfp4_mm._backends import hopper, sources
 from mxfp4_mm._backends.call import Call
 from mxfp4_mm._backends.hopper import preparers
-from mxfp4_mm._backends.plan import Address, Plan
+from mxfp4_mm._backends.plan import Address, Plan, chained
 from mxfp4_mm._ops import Gate, dense, gradients, grouped, mixture
 from tests.backends.support import assert_same, integers
 from tests.hopper import interpreter
 from tests.hopper import test_entrys_kernel as entry
+from tests.library.test_experts import RECIPES, BackwardPass
 
 pytestmark = pytest.mark.slow
 
@@ -166,10 +167,12 @@ def test_a_grouped_product():
     check(grouped.OPERATION, Plan("pipelined_bf16", 32, 128, (1,)), tensors, ("mxfp4",))
 
 
-@pytest.mark.parametrize(("experts", "splits"), [((), 2), ((5,), 1)])
-def test_the_inputs_gradient(experts, splits):
-    tensors = rows(53, 272), *weights(*experts, 272, 64), OFFSETS if experts else None
-    check(gradients.OPERATION, Plan("pipelined_transposed", 64, 128, (1,), splits), tensors, ())
+@pytest.mark.parametrize(
+    ("experts", "height", "splits", "k"), [((), 64, 2, 64), ((5,), 64, 1, 64), ((), 208, 1, 448)]
+)
+def test_the_inputs_gradient(experts, height, splits, k):
+    tensors = rows(53, 272), *weights(*experts, 272, k), OFFSETS if experts else None
+    check(gradients.OPERATION, Plan("pipelined_transposed", height, 128, (1,), splits), tensors, ())
 
 
 @pytest.mark.parametrize(
@@ -190,6 +193,15 @@ def test_a_layer_of_experts(plan, tokens, interleaved, is_rotated):
     tensors = integers(1, tokens, 192), index, integers(3, tokens, 2), *up, *down
     gate = Gate("relu", interleaved, 1.0, 12.0, 1.0)  # whole numbers stay whole
     check(mixture.OPERATION, plan._replace(then=plan), tensors, ("bf16", *gate))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "inner"), [*((it, 64) for it in RECIPES), (RECIPES[2], 1088)], ids=str
+)
+def test_the_backward_pass_of_a_layer_of_experts(recipe, inner):
+    case = BackwardPass(5, "cpu", *recipe, inner=inner)
+    plan = chained(PIPELINED, *[Plan("pipelined_transposed", 16, 64, (4,))] * 2)
+    case.check(interpreted(mixture.BACKWARD, plan, case.tensors, case.options))
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,11 @@ import mxfp4_mm
 from mxfp4_mm._backends import hopper as backend
 from mxfp4_mm._backends.call import Call, Rotation
 from mxfp4_mm._backends.hopper.plans import most_splits
-from mxfp4_mm._backends.plan import Plan
+from mxfp4_mm._backends.plan import Plan, chained
 from mxfp4_mm._backends.tuner import trial_inputs
 from mxfp4_mm._exact import exact_gemm, round_once
 from mxfp4_mm._ops import gradients, grouped
+from mxfp4_mm._ops.mixture import BACKWARD
 from mxfp4_mm._ops.mixture import OPERATION as EXPERTS
 from tests.backends.support import assert_same, forced, gpu_of
 from tests.library import test_experts
@@ -36,8 +37,7 @@ def plans_of(call, splits=(1, 2, 3, 8)):
     gpu.loader.load_ahead(it.kernel for plan in plans for it in gpu.schedule(call, plan).launches)
     for plan in plans:
         for count in sorted({min(it, most_splits(plan, call)) for it in splits}):
-            then = plan.then and plan.then._replace(splits=count)
-            yield plan._replace(splits=count, then=then)
+            yield chained(*(part._replace(splits=count) for part in plan.parts))
 
 
 def operands(m, n, k):
@@ -236,13 +236,20 @@ def test_every_plan_for_a_layer_of_experts_is_right(interleaved, activations):
         test_experts.assert_close(output, expected)
 
 
+@pytest.mark.parametrize(("gate", "activations"), test_experts.RECIPES[:3:2])
+def test_every_plan_for_a_layers_backward_pass_is_right(gate, activations):
+    case = test_experts.BackwardPass(150, "cuda", gate, activations, torch.float32, inner=1344)
+    for plan in plans_of(BACKWARD.describe(*case.tensors, *case.options)[0], (1, 2)):
+        case.check(forced(plan, *case.tensors, operation=BACKWARD, options=case.options))
+
+
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_compute_sanitizer_finds_nothing(monkeypatch, tool):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs an NVIDIA Hopper GPU, with compute-sanitizer on PATH")
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # so that each tensor has bounds
     monkeypatch.chdir(Path(__file__).parents[2])
-    ours = "warpgroup|warp_split|pipelined|predecode|prepare|list_tiles|route|gate|combine"
+    ours = "warpgroup|warp_split|pipelined|predecode|prepare|list_tiles|route|gate|combine|spread"
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode=1", "--kernel-name"]
     command += [f"regex=^_Z[0-9]+({ours})|_fused_kernel|_split_k_kernel|_merge_kernel"]
     command += [sys.executable, "-m", "tests.hopper.every_kernel"]

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from mxfp4_mm._backends.call import Call, Rotation
+from mxfp4_mm._backends.call import Call, Gate, Mixture, Rotation
 from mxfp4_mm._backends.hopper import candidates, schedule
 from mxfp4_mm._backends.hopper.launches import divisor
 from mxfp4_mm._backends.hopper.plans import sensible
@@ -76,6 +76,26 @@ def test_a_narrow_layers_blocks_wait_for_no_rows_that_they_do_not_start_on():
     """With all 132 blocks, in strips of 8 tiles, this took 1.2 times as long on an H100."""
     tiling = tiling_of(Call(6144, 1024, 4096), Plan("pipelined_all", 192, 128, (1,)), 132)
     assert tiling.blocks == tiling.band * tiling.across == 128
+
+
+def layer_of_experts(m, **options):
+    down = Call(0, 2048, 768, experts=128)
+    mixture = Mixture(8, Gate(), torch.int64, torch.float32, down)
+    return Call(m, 1536, 2048, experts=128, mixture=mixture, **options)
+
+
+@pytest.mark.parametrize("m", [4, 8, 800, 32768])
+def test_a_layers_backward_pass_is_three_products_on_the_same_tiles(m):
+    """Kernels are built ahead for some m that are less than one token's choices."""
+    call = layer_of_experts(m, transposed=True)
+    plan = candidates(call, 132)[0]
+    assert [part.rows for part in plan.parts] == [plan.rows] * 3
+    assert len(schedule(call, plan, 132, Address("a"), Address("c")).launches) == 7
+
+
+def test_a_rotated_layers_backward_pass_is_left_to_torch():
+    call = layer_of_experts(64, transposed=True, rotation=Rotation(32, torch.float32))
+    assert not candidates(call, 132)
 
 
 def test_a_part_of_a_gpu_gets_plans_too():

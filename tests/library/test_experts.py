@@ -41,9 +41,9 @@ def routing(tokens, device, seed=0):
 
 
 class Layer:
-    def __init__(self, device):
-        self.up, self.up_values = projection(2 * INNER, HIDDEN, device, 1)
-        self.down, self.down_values = projection(HIDDEN, INNER, device, 2)
+    def __init__(self, device, inner=INNER):
+        self.up, self.up_values = projection(2 * inner, HIDDEN, device, 1)
+        self.down, self.down_values = projection(HIDDEN, inner, device, 2)
 
     def __call__(self, *tokens, gate=GPT_OSS, activations="bf16"):
         return experts(*tokens, self.up, self.down, gate, activations)
@@ -78,6 +78,27 @@ def assert_close(got, expected, limit=2**-8):
     assert ((got.double() - expected).norm(dim=-1) <= limit * expected.norm(dim=-1)).all()
 
 
+class BackwardPass:
+    """It has skipped choices, one that names no expert, and an expert twice in a token."""
+
+    def __init__(self, count, device, gate, activations, dtype=torch.bfloat16, inner=INNER):
+        layer, (hidden, index, weights) = Layer(device, inner), routing(count, device)
+        index[0], index[1, 0], index[2, :2] = EXPERTS, EXPERTS, 3
+        d_output = randn(count, HIDDEN, device=device, seed=9).bfloat16()
+        leaves = hidden.double().requires_grad_(), weights.double().requires_grad_()
+        output = layer.expected(leaves[0], index.clone(), leaves[1], gate, activations)
+        self.expected = torch.autograd.grad(output, leaves, d_output.double())
+        index[1, 0], self.d_weights = -1, torch.full_like(weights, torch.nan, dtype=dtype)
+        inputs = hidden, index, weights.to(dtype), *layer.up, *layer.down
+        self.tensors, self.options = (*inputs, d_output, self.d_weights), (activations, *gate)
+
+    def check(self, d_hidden):
+        assert_close(d_hidden, self.expected[0], limit=2**-6)
+        assert_close(self.d_weights.flatten(), self.expected[1].flatten(), limit=2**-7)
+        assert not self.d_weights[0].any()
+        self.d_weights.fill_(torch.nan)
+
+
 @pytest.mark.parametrize("activations", ["mxfp4", "bf16"])
 @pytest.mark.parametrize(
     "offsets",
@@ -96,13 +117,13 @@ def test_each_experts_rows_meet_its_own_weights(any_device, offsets, activations
     assert torch.equal(c, expected)
 
 
-@pytest.mark.parametrize(
-    ("gate", "activations"),
-    [
-        *((GPT_OSS, "mxfp4"), (GPT_OSS, "bf16"), (Gate(), "bf16")),
-        *((Gate(function), "bf16") for function in ("gelu", "gelu_tanh", "relu")),
-    ],
-)
+RECIPES = [
+    *((GPT_OSS, "mxfp4"), (GPT_OSS, "bf16"), (Gate(), "bf16")),
+    *((Gate(function), "bf16") for function in ("gelu", "gelu_tanh", "relu")),
+]
+
+
+@pytest.mark.parametrize(("gate", "activations"), RECIPES)
 @pytest.mark.slow
 def test_the_layer_with_each_activation(any_device, gate, activations):
     layer, tokens = Layer(any_device), routing(7, any_device)
@@ -173,6 +194,15 @@ def test_gradients_reach_the_input_and_the_routing_weights(any_device, way):
         assert_close(gradient, expected.double(), limit=2**-6)  # after four roundings
 
 
+@pytest.mark.parametrize(("gate", "activations"), RECIPES)
+def test_the_backward_pass_as_one_operator(any_device, gate, activations):
+    case = BackwardPass(7, any_device, gate, activations, torch.float32)
+    *inputs, d_output, d_weights = case.tensors
+    d_hidden, found = torch.ops.mxfp4_mm.experts_backward(d_output, *inputs, *case.options)
+    d_weights.copy_(found)
+    case.check(d_hidden)
+
+
 @pytest.mark.parametrize("wanted", [{0}, {1}, {2, 3}, {0, 1, 2, 3}], ids=str)
 def test_the_backward_pass_agrees_with_autograd_on_the_steps(wanted):
     layer, (hidden, index, weights) = Layer("cpu"), routing(7, "cpu")
@@ -236,3 +266,25 @@ def test_a_graph_follows_its_routing_and_gives_the_same_bits_every_time(count):
         graph.replay()
         assert_close(output, layer.expected(*tokens))
         assert all(torch.equal(output, layer(*tokens)) for _ in range(5))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [1, 3000])
+def test_a_backward_pass_gives_the_same_bits_in_a_graph_and_compiled(count):
+    layer, tokens = Layer("cuda"), routing(count, "cuda")
+    d_output = randn(count, HIDDEN, device="cuda").bfloat16()
+
+    def gradients(run):
+        hidden, weights = (x.detach().requires_grad_() for x in tokens[::2])
+        return torch.autograd.grad(run(hidden, tokens[1], weights), (hidden, weights), d_output)
+
+    gradients(layer)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = gradients(layer)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    for seed in range(1, 4):
+        for own, new in zip(tokens, routing(count, "cuda", seed), strict=True):
+            own.copy_(new)
+        graph.replay()
+        for run in layer, compiled:
+            assert all(map(torch.equal, replayed, gradients(run)))

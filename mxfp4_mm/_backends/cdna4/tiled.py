@@ -18,7 +18,7 @@ _LOW_ROWS = 32  # decoding takes so long that a lower tile saves little
 
 def variants(call: Call) -> list[Plan]:
     if call.transposed:
-        return [*PLANS]
+        return [] if call.mixture else [*PLANS]
     is_plain = call.activations == "bf16" and not call.mixture
     is_plain &= not call.rotation or (call.rotation.width in FUSED_ROTATIONS and not call.experts)
     return [plan for plan in PLANS if is_plain and plan.rows > _LOW_ROWS]  # split-K has the rest

@@ -45,13 +45,6 @@ class Tiles(NamedTuple):
     experts: float  # that have any rows
 
 
-def products_of(call: Call) -> list[Call]:
-    """Those of a layer both keep its mixture, which says how many choices a token has."""
-    if not call.mixture:
-        return [call]
-    return [call, call.mixture.down._replace(m=call.m, mixture=call.mixture)]
-
-
 def tiles_of(plan: Plan, call: Call) -> Tiles:
     """The host never sees the routing, so for experts these are what random routing would give."""
     across = cdiv(call.n, plan.columns)

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator
 
 from ..call import FUSED_ROTATIONS, Call
-from ..plan import Plan
+from ..plan import Plan, chained
 from ..sources import constants
-from .costs import cost_of, products_of, tiles_of
+from .costs import cost_of, tiles_of
 from .launches import FRAG_N, divided
 
 (_MOST_SPLITS,) = constants("hopper/csrc/splits.cuh", "MOST_SPLITS")
@@ -65,16 +65,26 @@ _PREDECODED = _plans(
 )
 _WIDEST_PREDECODED = 2560  # columns of a layer; with more, A is the cheaper operand to prepare
 _FP8 = _plans("pipelined_fp8", *_TALL)
-_TRANSPOSED = _plans("pipelined_transposed", *_CROWDED, *_LOW, *_TALL)
+_TRANSPOSED = _plans("pipelined_transposed", *_CROWDED, *_LOW, *_TALL, *_TALLEST)
 _GROUPED_TRANSPOSED = _plans("pipelined_transposed", *_CROWDED, *_LOW, *_RAGGED_TALL)
 
 
 def variants(call: Call) -> Iterator[Plan]:
     if not call.mixture:
         yield from _variants(call)
-        return
-    seconds = _variants(call.mixture.down, in_layer=True)
-    yield from (it._replace(then=it) for it in _variants(call, in_layer=True) if it in seconds)
+    elif not call.transposed:
+        seconds = _variants(call.mixture.down, in_layer=True)
+        yield from (chained(it, it) for it in _variants(call, in_layer=True) if it in seconds)
+    elif _has_backward_pass(call):
+        for first, later in itertools.product(_GROUPED, _GROUPED_TRANSPOSED):
+            if first.rows == later.rows:
+                yield chained(first, later, later)
+
+
+def _has_backward_pass(layer: Call) -> bool:
+    """No kernel takes a gradient back through a rotation."""
+    assert layer.mixture
+    return not layer.rotation and not layer.mixture.down.rotation
 
 
 def _variants(call: Call, in_layer: bool = False) -> list[Plan]:
@@ -138,17 +148,18 @@ def _of_product(call: Call, units: int, in_layer: bool = False) -> Iterator[Plan
 
 
 def sensible(call: Call, units: int) -> dict[Plan, float]:
-    """Plans with their costs. A layer's two products have tiles of one height."""
+    """Plans with their costs. A layer's products have tiles of one height."""
     cost = functools.partial(cost_of, units=units)
     if not call.mixture:
         return {plan: cost(plan, call) for plan in _of_product(call, units)}
-    firsts, seconds = (
-        {it: cost(it, own) for it in _of_product(own, units, True)} for own in products_of(call)
-    )
+    if call.transposed and not _has_backward_pass(call):
+        return {}
+    each = [{it: cost(it, own) for it in _of_product(own, units, True)} for own in call.products]
     return {
-        first._replace(then=second): firsts[first] + seconds[second]
-        for first, second in itertools.product(firsts, seconds)
-        if first.rows == second.rows and first not in _ONLY_SECOND
+        chained(*parts): sum(costs[it] for costs, it in zip(each, parts, strict=True))
+        for rows in dict.fromkeys(it.rows for it in each[0])
+        for parts in itertools.product(*([it for it in own if it.rows == rows] for own in each))
+        if parts[0] not in _ONLY_SECOND
     }
 
 

@@ -18,7 +18,7 @@ from .launches import (
 
 def schedule(call: Call, plan: Plan, units: int, a: Address, c: Address) -> Schedule:
     scratch = Scratch()
-    make = (mixtures.LAUNCHES if call.mixture else _LAUNCHES)[plan.kernel]
+    make = mixtures.launches if call.mixture else _LAUNCHES[plan.kernel]
     launches = make(Operands(call, a, c), plan, units, scratch)
     words = preparers.counter_words(call, plan, units) if plan.kernel == "pipelined_all" else 0
     return Schedule(launches, scratch.bytes, words)

@@ -7,7 +7,7 @@ constexpr u32 THREADS = 128;
 DEVICE float widened(float weight) { return weight; }
 DEVICE float widened(unsigned short weight) { return half_of(weight, 0); }
 
-// A is the second product's result, and C has a row for each of m tokens. A thread has 8 columns.
+// A is the last product's result, and C has a row for each of m tokens. A thread has 8 columns.
 __global__ __launch_bounds__(THREADS) void combine(Problem p, const int* places,
                                                    const Weight* weights) {
   let_next_kernel_start();
