@@ -21,55 +21,70 @@ struct WeightTile {
   }
 };
 
+// As __byte_perm, but a selector from 8 up fills its byte with the sign of the one that it names.
+DEVICE u32 permuted(u32 x, u32 y, u32 selectors) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(selectors));
+  return x;
+}
+constexpr u32 EACH_BYTE = 0x1111;  // added to the selectors, it takes the next byte for each
+
 struct MainLoop : Bf16Loop<WeightTile> {
   using Bf16Loop::Bf16Loop;
   static constexpr bool INTERLEAVED = true;
 
+  // Of a fragment. Each half of a word is one of two adjacent rows; `w` picks its upper or lower 8.
+  struct Fragment {
+    u32 codes;      // byte w of a half has two columns
+    u32 scales[2];  // by w, sign-extended
+  };
+
   // Two warps share a block of the weights' columns, and each takes two of every four codes.
   template <class Ring> DEVICE void multiply(Sums (&sums)[FRAGS_M], Ring& ring, const Tile& tile) {
-    const u32 block = (tile.frag0 + in.warp) / 2, shift = in.warp % 2 * 8;
+    const u32 block = (tile.frag0 + in.warp) / 2;
     const u32 line = in.lane / 16 * FRAG_LINES + in.warp / 2 * 2 + in.lane / 8 % 2;
     const u32 codes_at =
         kept(line * LINE_BYTES + swizzled(line, in.lane % 8) * sizeof(Words), in.lane);
-    const u32 scales_at = kept(block % 4 * (FRAG_N / 2) + lane_block(in.lane), in.lane);
-    const u32 pick = block / 4 % 2 ? 0x7632 : 0x5410;  // both fragments' bytes, of both rows
+    const u32 scales_at =
+        kept((block % 4 * (FRAG_N / 2) + lane_block(in.lane)) * sizeof(uint2), in.lane);
+    const u32 own_codes = kept(0x6240 + in.warp % 2 * EACH_BYTE);
+    const u32 own_scales = kept(0xC480 + block / 4 % 2 * SCALE_K_STRIDE * EACH_BYTE);
     const u32 frags = in.p.k / FRAG_N;
 
     ring.multiply(sums, in, tile, RESTORE, [&](const Stage& from, u32 k_tile) {
-      return [&, k_tile](u32 half) {
-        // By fragment, for its rows 0 to 7 and 8 to 15. A word of scales is a pair of fragments'.
-        Array<Array<u32, 2>, 4> codes;
-        Array<u32, 4> scales;
-        UNROLLED (u32 i = 0; i < 4; i += 2) {
-          const u32 frag = 4 * half + i;
-          asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                       : "=r"(codes[i][0]), "=r"(codes[i][1]), "=r"(codes[i + 1][0]),
-                         "=r"(codes[i + 1][1])
-                       : "r"(address_of(from.weights.b[frag]) + codes_at) : "memory");
+      const u32 first_codes = address_of(from.weights.b) + codes_at;
+      const u32 first_scales = address_of(from.weights.scale_tiles) + scales_at;
+      Array<Fragment, FRAGS_K> own;
+      u32 any_bits = 0;
+      UNROLLED (u32 frag = 0; frag < FRAGS_K; frag += 2) {
+        const Words codes = load_transposed(first_codes + frag * sizeof(from.weights.b[0]));
+        const uint2* rows = &shared_at<uint2>(first_scales) + frag / 2 * (SCALE_TILE_BYTES / 8);
+        UNROLLED (u32 i = 0; i < 2; ++i) {
+          own[frag + i].codes = permuted(codes.word[2 * i], codes.word[2 * i + 1], own_codes);
           UNROLLED (u32 w = 0; w < 2; ++w) {
-            const uint2 words = from.weights.scale_tiles[frag / 2][scales_at + 4 * w];
-            scales[i + w] = __byte_perm(words.x, words.y, pick);
+            const uint2 two = rows[4 * w];
+            own[frag + i].scales[w] = permuted(two.x, two.y, own_scales + i * EACH_BYTE);
+            any_bits |= own[frag + i].scales[w];
           }
         }
-        // Scale bytes below 128 need no second factor, and do no harm past k, where A is zero.
+      }
+      // Scale bytes below 128 need no second factor, and do no harm past k, where A is zero.
+      const bool are_large = __any_sync(~0u, any_bits & both(0x80));
+      return [=](u32 half) {
         const u32 inside = frags - least(k_tile * FRAGS_K + 4 * half, frags);
-        return __any_sync(~0u, (scales[0] | scales[1] | scales[2] | scales[3]) & 0x80808080)
-                   ? decode<true>(codes, scales, shift, inside)
-                   : decode<false>(codes, scales, shift, inside);
+        return __builtin_expect(are_large, false) ? decode<true>(own.item + 4 * half, inside)
+                                                  : decode<false>(own.item + 4 * half, inside);
       };
     });
   }
 
-  template <bool ANY_SCALES>
-  DEVICE static Block decode(const Array<Array<u32, 2>, 4>& codes, const Array<u32, 4>& scales,
-                             u32 shift, u32 frags_inside) {
+  template <bool ANY_SCALES> DEVICE static Block decode(const Fragment* four, u32 frags_inside) {
     Block out;
     UNROLLED (u32 i = 0; i < 8; ++i) {
-      const u32 frag = i / 2, w = i % 2, four = scales[frag / 2 * 2 + w];
-      u32 two = frag % 2 ? __byte_perm(four, 0, 0x4341) : four & both(0xFF);
-      if (ANY_SCALES && frag >= frags_inside) two = 0;
+      const u32 frag = i / 2, w = i % 2;
+      u32 two = four[frag].scales[w];
+      if (ANY_SCALES) two &= frag < frags_inside ? both(0xFF) : 0;
       const u32 direct = ANY_SCALES ? __vminu2(two, both(DIRECT_SCALE)) : two;
-      auto pairs = decode_pairs(codes[frag][w] >> shift, 0, direct_factors(direct));
+      auto pairs = decode_pairs(four[frag].codes, w, direct_factors(direct));
       if (ANY_SCALES) {
         const u32 rest = __byte_perm(second_factor(two & 0xFF), second_factor(two >> 16), 0x5410);
         for (u32& pair : pairs.item) pair = times(pair, rest);

@@ -81,6 +81,14 @@ DEVICE void store_transposed(u32 to, const Words& pairs) {
                  "r"(pairs.word[3]) : "memory");
 }
 
+DEVICE Words load_transposed(u32 from) {
+  Words pairs;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs.word[0]), "=r"(pairs.word[1]), "=r"(pairs.word[2]), "=r"(pairs.word[3])
+               : "r"(from) : "memory");
+  return pairs;
+}
+
 DEVICE void mma(Sums& sums, const Words& first, u32 second_low, u32 second_high) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
