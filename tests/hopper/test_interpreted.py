@@ -68,6 +68,7 @@ def check(operation, plan, tensors, options):
         (Plan("warpgroup", 32, 128, splits=2), (19, 80, 448), "bf16", 1),
         (Plan("warpgroup", 48, 128), (50, 48, 704), "mxfp4", 1),
         (Plan("warpgroup", 64, 192, splits=2), (59, 48, 1472), "mxfp4", 1),
+        (Plan("warpgroup", 80, 256, splits=2), (75, 48, 576), "mxfp4", 1),
         (Plan("warpgroup", 96, 128, splits=2), (90, 48, 832), "bf16", 1),
         (Plan("warpgroup", 96, 192), (70, 48, 704), "bf16", 1),
         (Plan("warpgroup", 96, 256), (70, 48, 576), "mxfp4", 1),
@@ -88,6 +89,7 @@ def check(operation, plan, tensors, options):
         (PREDECODED._replace(columns=144), (150, 304, 576), "mxfp4", 2.0**20),  # ends within a lap
         (Plan("predecoded", 128, 224, splits=3), (9, 240, 832), "mxfp4", 1),
         (Plan("predecoded", 128, 256), (9, 272, 384), "bf16", 1),
+        (PREDECODED, (400, 16, 64), "mxfp4", 1),  # one k-tile, which only later tiles copy
         (Plan("predecoded", 192, 128), (19, 48, 704), "mxfp4", 1),
         (BY_EACH, (19, 272, 1216), "mxfp4", 2.0**20),
         (Plan("pipelined_each", 64, 192, (1,), 2), (43, 80, 832), "bf16", 1),

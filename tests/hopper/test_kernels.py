@@ -249,7 +249,7 @@ def test_compute_sanitizer_finds_nothing(monkeypatch, tool):
         pytest.skip("needs an NVIDIA Hopper GPU, with compute-sanitizer on PATH")
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # so that each tensor has bounds
     monkeypatch.chdir(Path(__file__).parents[2])
-    ours = "warpgroup|warp_split|pipelined|predecode|prepare|list_tiles|route|gate|combine|spread"
+    ours = "warpgroup|warp_split|pipelined|predecoded|prepare|list_tiles|route|gate|combine|spread"
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode=1", "--kernel-name"]
     command += [f"regex=^_Z[0-9]+({ours})|_fused_kernel|_split_k_kernel|_merge_kernel"]
     command += [sys.executable, "-m", "tests.hopper.every_kernel"]

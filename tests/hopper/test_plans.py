@@ -38,7 +38,8 @@ def test_only_inexact_calls_get_fp8_and_all_get_a_plan_that_needs_no_memory(opti
         ((512, 3072, 1024), "warpgroup 64x192"),
         ((4096, 1024, 4096), "predecoded 128x256"),
         ((4096, 576, 7168), "predecoded 192x192, 2 splits"),
-        ((3000, 1536, 7168), "pipelined_all 144x128, 1"),
+        ((3000, 1536, 7168), "predecoded 192x192"),
+        ((2560, 512, 2880), "warpgroup 80x256, 2 splits"),
         ((128, 4608, 7168), "pipelined_all 128x128, 1, 3 splits"),
         ((384, 14336, 4096), "pipelined_all 192x128, 1"),
     ],
@@ -51,7 +52,7 @@ def test_the_default_is_the_plan_that_measured_fastest_on_an_h100(shape, plan):
 @pytest.mark.parametrize("activations", ["mxfp4", "bf16"])
 def test_a_usual_layers_product_is_one_launch(activations):
     """A second one would cost the caller's thread 4 us more."""
-    for m, n, k in itertools.product([1, 40, 300, 2000, 9000], [3072, 14336], [1024, 14336]):
+    for m, n, k in itertools.product([1, 40, 300, 2000, 9000], [768, 3072, 14336], [1024, 14336]):
         call = Call(m, n, k, activations)
         plan = candidates(call, 132)[0]
         assert len(schedule(call, plan, 132, Address("a"), Address("c")).launches) == 1, call

@@ -169,16 +169,20 @@ def test_a_repeated_call_skips_the_long_way_and_follows_the_stream(m, monkeypatc
 
 
 @pytest.mark.parametrize("in_graphs", [False, True])
-def test_products_whose_blocks_wait_for_each_other_can_share_the_gpu(in_graphs):
+def test_products_whose_blocks_wait_for_each_other_can_share_the_gpu(hopper, in_graphs):
     """Each stream's sizes and priority differ, so a product often has only part of the chip."""
-    inputs = [trial_inputs(Call(m, 3088, 2368), "cuda") for m in (300, 700, 1700, 2500)]
+    calls = [Call(m, 3088, 2368) for m in (300, 700, 1700, 2500)]
+    calls += [Call(8000, 768, 2368), Call(4096, 576, 7168)]
+    assert {"pipelined_all", "predecoded"} <= {hopper.plan(call).kernel for call in calls}
+    inputs = [trial_inputs(call, "cuda") for call in calls]
     expected = [exact_gemm(*own) for own in inputs]
     wrong = torch.zeros(len(inputs), device="cuda")
 
     def count_wrong(index):
-        a, *weights = inputs[index]
-        for sign in (1, -1) * 50:  # or else an earlier call's scratch would be right
-            wrong[index] += gemm(sign * a, *weights).ne(sign * expected[index]).any()
+        a, codes, scales = inputs[index]
+        for _ in range(100):
+            a, codes = -a, codes ^ 0x88  # or else an earlier call's scratch would be right
+            wrong[index] += gemm(a, codes, scales).ne(expected[index]).any()
 
     works = [functools.partial(count_wrong, index) for index in range(len(inputs))]
     works = [*map(graphed, works)] if in_graphs else works

@@ -41,7 +41,9 @@ _WARPGROUP = _plans(
     "warpgroup", (16, 64), (32, 64), *itertools.product((16, 32, 48, 64), (128, 192))
 )
 # For many rows on a narrow layer, whose blocks could not prepare A as fast as they use it.
-_TALL_WARPGROUP = _plans("warpgroup", *itertools.product((96, 128), (128, 192, 256)))
+_TALL_WARPGROUP = _plans(
+    "warpgroup", (80, 128), (80, 256), *itertools.product((96, 128), (128, 192, 256))
+)
 _MOST_TALL_SPLITS = 4  # more leave those no shared memory for the sums
 _MOST_SPLIT_SUMS = 96 << 10  # of such a cluster; adding up more has always cost more than it gained
 # Rows, columns, and the blocks that share a multiprocessor.

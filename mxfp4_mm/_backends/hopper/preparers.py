@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..call import Call
 from ..plan import Address, Operands, Plan, Scalar, cdiv
 from ..sources import constants
-from .launches import LINE_WORDS, divided, divisors
+from .launches import divided, divisors
 from .tiling import tiling_of
 
 (_BATCH_ROWS,) = constants("hopper/csrc/chunks.cuh", "BATCH_ROWS")
@@ -43,9 +43,8 @@ def all_blocks(x: Operands, plan: Plan, units: int, operand: Address) -> Prepare
     return Preparers(name, argument, has_source=True)
 
 
-def counter_words(call: Call, plan: Plan, units: int) -> int:
-    """Those of AllBlocks::Counters, in whole lines, so that the next launch's are aligned too."""
-    return (1 + cdiv(_chunks(call, plan, units).places, LINE_WORDS)) * LINE_WORDS
+def places(call: Call, plan: Plan, units: int) -> int:
+    return _chunks(call, plan, units).places
 
 
 def _chunks(call: Call, plan: Plan, units: int) -> Chunks:
@@ -53,8 +52,7 @@ def _chunks(call: Call, plan: Plan, units: int) -> Chunks:
     (k_tiles, splits), tiling = divided(call, plan), tiling_of(call, plan, units)
     blocks, band_rows = tiling.blocks * splits, tiling.band * plan.rows
     head = min(_longest_head(call, plan), cdiv(k_tiles, _K_TILES_PER_HEAD_TILE))
-    has_later_tiles = tiling.blocks < tiling.across * tiling.down
-    used = k_tiles if has_later_tiles else k_tiles - head  # only those read a head from scratch
+    used = k_tiles if tiling.has_later_tiles else k_tiles - head  # those read a head from scratch
     # Large chunks come faster, but start later. They pay if one place keeps most blocks busy.
     is_narrow = 2 * min(band_rows, call.m) * splits > blocks * _BATCH_ROWS
     rows = _BATCH_ROWS * (_most_batches(call, plan) if is_narrow else 1)

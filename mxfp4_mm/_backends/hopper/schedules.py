@@ -9,6 +9,7 @@ from ..plan import Address, Launch, Operands, Plan, Schedule, Scratch, cdiv
 from . import mixtures, pipelined, predecoded, preparers
 from .launches import (
     FRAG_N,
+    LINE_WORDS,
     divided,
     kernel_in,
     tile_macros,
@@ -20,8 +21,13 @@ def schedule(call: Call, plan: Plan, units: int, a: Address, c: Address) -> Sche
     scratch = Scratch()
     make = mixtures.launches if call.mixture else _LAUNCHES[plan.kernel]
     launches = make(Operands(call, a, c), plan, units, scratch)
-    words = preparers.counter_words(call, plan, units) if plan.kernel == "pipelined_all" else 0
-    return Schedule(launches, scratch.bytes, words)
+    return Schedule(launches, scratch.bytes, _counter_words(call, plan, units))
+
+
+def _counter_words(call: Call, plan: Plan, units: int) -> int:
+    """Those of Progress in progress.cuh, in whole lines, so that the next are aligned too."""
+    places = {"pipelined_all": preparers.places, "predecoded": predecoded.places}.get(plan.kernel)
+    return (1 + cdiv(places(call, plan, units), LINE_WORDS)) * LINE_WORDS if places else 0
 
 
 def _warp_split(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Launch]:

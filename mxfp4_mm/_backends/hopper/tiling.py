@@ -21,6 +21,10 @@ class Tiling(NamedTuple):
         return cdiv(self.blocks, self.strip * self.across) * self.strip
 
     @property
+    def has_later_tiles(self) -> bool:
+        return self.blocks < self.across * self.down
+
+    @property
     def argument(self) -> tuple[Scalar, ...]:
         whole, rest = divmod(self.down, self.strip)
         words = divisors(self.strip * self.across, self.strip, rest or self.strip)

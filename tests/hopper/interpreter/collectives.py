@@ -84,14 +84,17 @@ def _fields(descriptor):
     return *((descriptor >> at & 0x3FFF) * 16 for at in (0, 16, 32)), descriptor >> 62
 
 
-def _in_lines(descriptor, rows, ks):
-    """Each row is a swizzled line of 128 bytes."""
-    start, _, pitch, swizzle = _fields(descriptor)
-    assert swizzle == 1
-    return swizzled(start + rows // 8 * pitch + rows % 8 * 128 + ks * 2)
+def _along_k(descriptor, rows, ks):
+    """Each row is a swizzled line of 128 bytes, or has eight values of k in each core."""
+    start, k_pitch, row_pitch, swizzle = _fields(descriptor)
+    assert swizzle in (0, 1)
+    first = start + rows // 8 * row_pitch
+    if swizzle:
+        return swizzled(first + rows % 8 * 128 + ks * 2)
+    return first + ks // 8 * k_pitch + rows % 8 * 16 + ks % 8 * 2
 
 
-def _in_cores(descriptor, rows, ks):
+def _along_rows(descriptor, rows, ks):
     """A core has eight values of k, each with eight adjacent rows."""
     start, k_pitch, row_pitch, swizzle = _fields(descriptor)
     assert swizzle == 0
@@ -103,7 +106,7 @@ def _multiply_by_shared(it):
     """Only in bf16."""
     assert it.parts[-1] == "bf16"
     targets, sums, left, (descriptor,) = it.names(0), *map(it.sources, (0, 1, 2))
-    locate = _in_cores if int(it.operands[-1]) else _in_lines
+    locate = _along_rows if int(it.operands[-1]) else _along_k
     rows, ks = np.arange(2 * len(targets))[:, None], np.arange(16)
 
     def execute(warp, lanes):

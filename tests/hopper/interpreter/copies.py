@@ -143,23 +143,40 @@ def _box(warp, lane, sources, start):
     return in_shared, inside, *reach(warp.block, "global", base + places[inside] @ (4, *pitches), 4)
 
 
+def _start_load(warp, lanes, barrier, in_shared, inside, array, where):
+    block, (lane,) = warp.block, LANE[lanes]
+    done, block.shared[in_shared] = block.barriers[barrier(warp)[lane]], _UNDEFINED
+    block.history.add("write", warp.clock, lane, in_shared)
+    known = warp.clock.signal(lanes)
+
+    def land():
+        block.shared[in_shared] = 0
+        block.shared[in_shared[inside]] = array[where]
+        done.update(0, -in_shared.size, known)
+
+    block.loads.append(land)
+
+
 @decodes("cp.async.bulk.tensor.3d.shared::cluster")
 def _load_box(it):
     to, sources, barrier = it.address(0), it.sources(1), it.address(2)
 
     def execute(warp, lanes):
-        block, (lane,) = warp.block, LANE[lanes]
-        in_shared, inside, array, where = _box(warp, lane, sources, to(warp)[lane])
-        done, block.shared[in_shared] = block.barriers[barrier(warp)[lane]], _UNDEFINED
-        block.history.add("write", warp.clock, lane, in_shared)
-        known = warp.clock.signal(lanes)
+        (lane,) = LANE[lanes]
+        _start_load(warp, lanes, barrier, *_box(warp, lane, sources, to(warp)[lane]))
 
-        def land():
-            block.shared[in_shared] = 0
-            block.shared[in_shared[inside]] = array[where]
-            done.update(0, -in_shared.size, known)
+    return execute
 
-        block.loads.append(land)
+
+@decodes("cp.async.bulk.shared::cluster.global")
+def _load_bytes(it):
+    to, start, (size,), barrier = it.address(0), it.address(1), it.sources(2), it.address(3)
+
+    def execute(warp, lanes):
+        units = np.arange(0, int(size(warp)[lanes][0]), 16)
+        _, in_shared = reach(warp.block, "shared", to(warp)[lanes] + units, 16)
+        array, where = reach(warp.block, "global", start(warp)[lanes] + units, 16)
+        _start_load(warp, lanes, barrier, in_shared, ..., array, where)
 
     return execute
 

@@ -1,20 +1,10 @@
 // For many rows, all blocks of the pipelined kernel prepare A together, once, into scratch. The
 // spare warps of each do so while the others multiply. That takes a few microseconds to get going,
 // so a block's first stages, its head, come from A itself. The warps that multiply prepare those.
-//
-// The chunks are dealt into lists, which blocks take by ticket. So whichever blocks are running can
-// prepare all of A, and none waits for a block that has not started.
 #pragma once
 #include "chunks.cuh"
 #include "preparers.cuh"
-
-DEVICE u32 load_acquiring(const u32* word) {
-  u32 value;
-  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
-  return value;
-}
-// Lets TMA see what this thread has acquired.
-DEVICE void publish_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+#include "progress.cuh"
 
 // A chunk has up to MOST_BATCHES, and a head up to LONGEST_HEAD k-tiles.
 template <u32 MOST_BATCHES, u32 LONGEST_HEAD> struct AllBlocks : EarlierLaunch {
@@ -24,22 +14,13 @@ template <u32 MOST_BATCHES, u32 LONGEST_HEAD> struct AllBlocks : EarlierLaunch {
   typedef Map Source;
   struct Memory { u32 list, places[2]; };
 
-  // The first two wrap round to zero at the last count that a launch makes, and the last block to
-  // leave clears the rest. Those lie apart, or blocks that wait for one would delay the tickets.
-  struct Counters {
-    u32 tickets, blocks_gone;
-    alignas(LINE_BYTES) u32 done[1];  // chunks, at each place
-  };
-
   Words* operand;
-  Counters* counters;
+  Progress* progress;
   Chunks chunks;
   u32 lists;
   Prologue prologue;
 
-  DEVICE void prefetch(const Source& source) const {
-    source.prefetch(), prefetch_line(counters), prefetch_line(counters->done);
-  }
+  DEVICE void prefetch(const Source& source) const { source.prefetch(), progress->prefetch(); }
 
   // TMA can start only once its map has come from memory, so a long head is fetched meanwhile.
   template <class Kernel> DEVICE void foresee(Kernel& kernel) const {
@@ -64,8 +45,7 @@ template <u32 MOST_BATCHES, u32 LONGEST_HEAD> struct AllBlocks : EarlierLaunch {
     const Inputs& in = kernel.in;
     const Problem& p = in.p;
     Memory& memory = kernel.memory.of_preparers;
-    u32 lane;  // read anew, or ptxas spills the one register that all kinds of warp share
-    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    const u32 lane = own_lane();
     const u32 row = own_warp * FRAG_M + lane_row(lane), quarter = lane_block(lane);
     const bool has_two = MOST_BATCHES > 1 && chunks.rows > BATCH_ROWS;
     auto at = [&](u32 index) { return chunks.at(in, least(index, chunks.count - 1)); };
@@ -98,18 +78,16 @@ template <u32 MOST_BATCHES, u32 LONGEST_HEAD> struct AllBlocks : EarlierLaunch {
       } while (index < chunks.count);
   }
 
-  // A release waits for the writes to reach L2, which the spare warps have no time for.
+  // The spare warps have no time to wait for a report.
   DEVICE void count(Memory& memory, u32 lane) const {
     _Pragma("unroll 1") for (;;) {
       u32 index = 0;
-      if (lane == 0) index = memory.list = atomicInc(&counters->tickets, lists + blocks() - 1);
+      if (lane == 0) index = memory.list = progress->take_ticket(lists);
       meet_counter();
       if ((index = kept(index)) >= lists) return;
       _Pragma("unroll 1") for (u32 step = 0; index < chunks.count; ++step, index += lists) {
         meet_counter();
-        if (lane == 0)
-          asm volatile("red.release.gpu.global.add.u32 [%0], 1;"
-                       ::"l"(counters->done + memory.places[step % 2]) : "memory");
+        if (lane == 0) progress->report(memory.places[step % 2]);
       }
     }
   }
@@ -141,7 +119,7 @@ template <u32 MOST_BATCHES, u32 LONGEST_HEAD> struct AllBlocks : EarlierLaunch {
       is_first = false;
     });
     while (ready < chunks.places) ready += await_places(ready, in.lane);
-    leave(in.lane);
+    progress->leave(chunks.places, in.lane);
   }
 
  private:
@@ -150,25 +128,11 @@ template <u32 MOST_BATCHES, u32 LONGEST_HEAD> struct AllBlocks : EarlierLaunch {
   DEVICE u32 head_of(const Inputs& in) const {  // the last split may be shorter
     return LONGEST_HEAD == 1 ? 1 : least(chunks.head, in.end_k_tile - in.k_tile0);
   }
-  DEVICE u32 blocks() const { return gridDim.x * gridDim.z; }
   DEVICE static void meet_counter() { meet<SPARE_WARPS + 1, 1>(); }
   DEVICE static void meet_at_prologue() { meet<FRAGS_N + SPARE_WARPS, 2>(); }
 
-  // Waits until a place is done, and returns how many from that one on are.
   DEVICE u32 await_places(u32 first, u32 lane) const {
     const u32 place = least(first + lane, chunks.places - 1);
-    const u32 all = chunks.splits * chunks.down_at(place);
-    u32 unready;
-    do unready = __ballot_sync(~0u, load_acquiring(counters->done + place) != all);
-    while (unready & 1);
-    __syncwarp(), publish_global();
-    return __popc(~unready & (unready - 1));
-  }
-
-  // Called once the block has seen every place done.
-  DEVICE void leave(u32 lane) const {
-    const u32 earlier = lane == 0 ? atomicInc(&counters->blocks_gone, blocks() - 1) : 0;
-    if (kept(earlier) == blocks() - 1)
-      _Pragma("unroll 1") for (u32 i = lane; i < chunks.places; i += WARP) counters->done[i] = 0;
+    return progress->await(place, chunks.splits * chunks.down_at(place));
   }
 };

@@ -32,7 +32,8 @@ struct MainLoop : Bf16Loop<WeightTile> {
   using Bf16Loop::Bf16Loop;
   static constexpr bool INTERLEAVED = true;
 
-  // Of a fragment. Each half of a word is one of two adjacent rows; `w` picks its upper or lower 8.
+  // What a lane has of a fragment. A word's halves are two adjacent rows, and index w is for
+  // those that are 8 w further down.
   struct Fragment {
     u32 codes;      // byte w of a half has two columns
     u32 scales[2];  // by w, sign-extended
@@ -46,6 +47,7 @@ struct MainLoop : Bf16Loop<WeightTile> {
         kept(line * LINE_BYTES + swizzled(line, in.lane % 8) * sizeof(Words), in.lane);
     const u32 scales_at =
         kept((block % 4 * (FRAG_N / 2) + lane_block(in.lane)) * sizeof(uint2), in.lane);
+    // The selectors take the same byte of each row.
     const u32 own_codes = kept(0x6240 + in.warp % 2 * EACH_BYTE);
     const u32 own_scales = kept(0xC480 + block / 4 % 2 * SCALE_K_STRIDE * EACH_BYTE);
     const u32 frags = in.p.k / FRAG_N;

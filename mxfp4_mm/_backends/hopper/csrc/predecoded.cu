@@ -1,28 +1,32 @@
-// For many rows on a narrow layer, where B is the cheaper operand to prepare. An earlier launch has
-// decoded it, so the operands swap roles: wgmma takes B from shared memory, and A from the
-// registers of the warps that round it.
+// For many rows on a narrow layer, where B is the cheaper operand to prepare. So the operands swap
+// roles: wgmma takes decoded B from shared memory, and A from the registers of the warps that round
+// it. Spare warps of all blocks decode B together, once. That takes a few microseconds to get
+// going, so the warps that multiply decode a block's first stages themselves.
 //
 // A block takes tile after tile of ROWS x COLUMNS, unless k is split: then a cluster has one tile.
 // Each warp that multiplies has WARP_ROWS of it. Two more warps bring A and B to a ring.
-#include "epilogues.cuh"
-#include "operands.cuh"
+#include "predecoding.cuh"
+#include "row_store.cuh"
 #include "schedulers.cuh"
 #include "splits.cuh"
-#include "tma.cuh"
 #include "wgmma.cuh"
 
 constexpr u32 WARP_ROWS = 16, MULTIPLIERS = ROWS / WARP_ROWS, WARPS = MULTIPLIERS + GROUP_WARPS;
-constexpr u32 FEEDERS_REGISTERS = 32, MULTIPLIERS_REGISTERS = ROWS > 128 ? 160 : 232;
+constexpr u32 FEEDERS_REGISTERS = ROWS > 128 ? 32 : 56;
+constexpr u32 MULTIPLIERS_REGISTERS = ROWS > 128 ? 160 : 224;
 // Two groups read the next k-tile while they multiply. Three have no registers for it, and no need.
 // Unrounded values must not: ptxas would load them into the registers that wgmma is still reading.
 constexpr bool READS_AHEAD = ROUNDS_A && MULTIPLIERS == 2 * GROUP_WARPS;
 
 // A k-tile. Its parts are filled and drained one by one: A, and each half of B.
-struct alignas(1024) Stage { Line a[ROWS][2], b[2][COLUMNS]; };
+struct alignas(1024) Stage {
+  Line a[ROWS][2];
+  DecodedHalf b[2][FRAGS_N];
+};
 enum Part { OF_A, OF_B, PARTS = OF_B + 2 };
 constexpr u32 STAGES = (226 << 10) / sizeof(Stage);
-constexpr u32 HEAD = 2;  // the k-tiles of A that are fetched while B is being decoded
-static_assert(STAGES > 1 && STAGES * PARTS < WARPS);
+constexpr u32 HEAD = 2;  // the k-tiles of B that a block decodes for itself
+static_assert(STAGES >= HEAD && MULTIPLIERS % HEAD == 0);
 
 // Each half of a warp's columns is added up by one block, so it must be whole fragments.
 constexpr bool MAY_SPLIT = COLUMNS % (2 * FRAG_N) == 0;
@@ -37,40 +41,44 @@ struct Predecoded {
   typedef Array<Block, 2> Values;  // a lane has the same block of two rows, which are 8 apart
   typedef Sums TileSums[COLUMNS / 8];
 
-  const Map &a, &b;
+  const Map& a;
+  const Predecoding& b;
   const Problem& p;
   const Dense& scheduler;
   const Epilogue& epilogue;
-  const u32 split_k_tiles;
   Memory& memory;
-  const u32 lane = threadIdx.x % WARP, warp = warp_index(), k_tile0 = blockIdx.z * split_k_tiles;
-  const u32 k_tiles = least(ceil_div(p.k, K_TILE) - k_tile0, split_k_tiles);  // this block's
+  const u32 lane = threadIdx.x % WARP, warp = warp_index(), k_tile0 = blockIdx.z * b.split_k_tiles;
+  const u32 k_tiles = least(ceil_div(p.k, K_TILE) - k_tile0, b.split_k_tiles);  // this block's
   u32 parities = 0;  // a bit for each stage, as every tile starts in the first
 
   DEVICE void run() {
-    if (warp < MULTIPLIERS) prefetch_head<HEAD>(p, scheduler.foreseen(p), k_tile0, HEAD);
-    if (lane == 0) set_up();
-    __syncthreads();
     await_previous_kernel(), let_next_kernel_start();
     if (warp < MULTIPLIERS) {
-      take_registers<MULTIPLIERS_REGISTERS>();
+      decode_head(scheduler.foreseen(p)), take_registers<MULTIPLIERS_REGISTERS>();
       return scheduler.for_each_tile(p, [&](const Tile& tile) { compute(tile); });
     }
-    give_registers<FEEDERS_REGISTERS>();
-    if (warp == MULTIPLIERS && is_elected())
+    set_up_feeders(), meet_all(), give_registers<FEEDERS_REGISTERS>();
+    if (is_spare()) b.run(p);
+    else if (warp > MULTIPLIERS) copy_weights();
+    else if (is_elected())
       scheduler.for_each_tile(p, [&](const Tile& tile) { copy_activations(tile); });
-    else if (warp == MULTIPLIERS + 1 && is_elected())
-      scheduler.for_each_tile(p, [&](const Tile& tile) { copy_weights(tile); });
   }
 
-  DEVICE void set_up() const {
-    if (warp == WARPS - 1) a.prefetch(), b.prefetch();
-    if (warp < MULTIPLIERS) memory.splits[warp].set_up_barrier();
-    if (warp < STAGES * PARTS) {
-      auto& own = memory.barriers[warp / PARTS][warp % PARTS];
-      own.filled.expect(1), own.drained.expect(MULTIPLIERS);
+  DEVICE void set_up_feeders() const {
+    if (is_spare()) return b.prefetch(p, WARPS - 1 - warp, lane);
+    if (warp == MULTIPLIERS && lane == 0) a.prefetch();
+    if (warp > MULTIPLIERS && lane < STAGES * PARTS) {
+      auto& own = memory.barriers[lane / PARTS][lane % PARTS];
+      own.filled.expect(1), own.drained.expect(MULTIPLIERS), publish_barriers();
     }
-    publish_barriers();
+  }
+  DEVICE bool is_spare() const { return warp >= WARPS - Predecoding::WARPS; }
+
+  // After this the barriers are set up. The head's loads come first, or they would queue behind A.
+  DEVICE static void meet_all() { asm volatile("barrier.sync 0;" ::: "memory"); }
+  // The warp that copies B joins in. Or racecheck would not see that its copies come later.
+  DEVICE static void meet_after_head() {
+    asm volatile("barrier.sync 1, %0;" ::"n"((MULTIPLIERS + 1) * WARP) : "memory");
   }
 
   // The last tiles across move back too, so that they end with B.
@@ -101,14 +109,45 @@ struct Predecoded {
       a.load(to, filled, BRIEFLY, {0, 2 * (k_tile0 + k_tile), tile.row0});
     });
   }
-  DEVICE void copy_weights(const Tile& tile) {
-    for_each_k_tile([&](u32 k_tile, u32 stage) {
-      UNROLLED (u32 half = 0; half < 2; ++half) {
-        auto& to = memory.ring[stage].b[half];
-        Barrier& filled = await_room(stage, OF_B + half, sizeof(to));
-        b.load(to, filled, AS_USUAL, {0, column0_of(tile), 2 * (k_tile0 + k_tile) + half});
-      }
+  DEVICE void copy_weights() {
+    u32 ready = 0, head = b.head;  // the places that are done, and what this tile has already
+    meet_after_head();
+    scheduler.for_each_tile(p, [&](const Tile& tile) {
+      const u32 frag = column0_of(tile) / FRAG_N;
+      const u32 bytes = least(FRAGS_N, b.frags) * sizeof(DecodedHalf);
+      for_each_k_tile([&](u32 k_tile, u32 stage) {
+        const bool is_there = k_tile < head;
+        ready = b.await(ready, is_there ? 0 : head ? k_tile + 1 - head : b.places, lane);
+        if (is_elected())
+          UNROLLED (u32 half = 0; half < 2; ++half) {
+            Barrier& filled = await_room(stage, OF_B + half, is_there ? 0 : bytes);
+            const DecodedHalf* from = b.at(2 * (k_tile0 + k_tile) + half, frag);
+            if (!is_there) load_bytes(memory.ring[stage].b[half], filled, from, bytes);
+          }
+        __syncwarp();
+      });
+      head = 0;
     });
+    b.await(ready, b.places, lane), b.progress->leave(b.places, lane);
+  }
+
+  // A warp has one k-tile of some fragments, and starts all its loads at once.
+  DEVICE void decode_head(const Tile& tile) const {
+    constexpr u32 STRIDE = MULTIPLIERS / HEAD, STEPS = ceil_div(FRAGS_N, STRIDE);
+    const u32 stage = warp % HEAD, k_tile = k_tile0 + least(stage, k_tiles - 1);
+    Array<Codes, STEPS> codes;
+    UNROLLED (u32 step = 0; step < STEPS; ++step) {
+      const u32 frag = column0_of(tile) / FRAG_N + warp / HEAD + step * STRIDE;
+      codes[step] = Codes::read(p, least(frag, b.frags - 1), k_tile, lane);
+    }
+    if (lane == 0) memory.splits[warp].set_up_barrier(), publish_barriers();
+    meet_all();
+    _Pragma("unroll 1") for (u32 frag = warp / HEAD; frag < FRAGS_N; frag += STRIDE) {
+      if (stage < b.head) codes[0].decode(memory.ring[stage].b[0] + frag, FRAGS_N, lane);
+      UNROLLED (u32 step = 1; step < STEPS; ++step) codes[step - 1] = codes[step];
+    }
+    epilogue.prefetch(least(column0_of(tile) + lane * FRAG_N, p.n - 2));
+    publish_shared(), meet_after_head();
   }
 
   DEVICE void release(u32 stage, u32 part, bool is_held = true) const {
@@ -139,7 +178,8 @@ struct Predecoded {
     const Line& line = memory.ring[0].a[warp * WARP_ROWS + lane_row(lane)][lane_block(lane) / 2];
     UNROLLED (u32 i = 0; i < 4; ++i)
       places[i] = kept(address_of(line + swizzled(lane / 2, lane % 2 * 4 + i)), lane);
-    const Descriptor first = describe_rows(kept(units_of(address_of(memory.ring[0].b))));
+    const u32 first_units = kept(units_of(address_of(memory.ring[0].b)));
+    const Descriptor first = describe_cores(first_units, sizeof(Core), sizeof(Core[8]));
 
     TileSums sums = {};
     Values own;
@@ -152,7 +192,7 @@ struct Predecoded {
         const u32 units = (stage * sizeof(Stage) + half * COLUMNS * LINE_BYTES) / sizeof(Words);
         pin(operands), memory.barriers[stage][OF_B + half].filled.wait(parity_of(stage));
         begin_products();
-        UNROLLED (u32 i = 0; i < 4; ++i) wgmma(sums, operands[i], first + units + 2 * i);
+        UNROLLED (u32 i = 0; i < 4; ++i) wgmma(sums, operands[i], first + units + 16 * i);
         commit_products();
         // An arrival does not wait for loads, so TMA may have A only once wgmma has needed it all.
         if (half == (ROUNDS_A ? 0 : 1)) release(stage, OF_A);
@@ -169,7 +209,8 @@ struct Predecoded {
     if (READS_AHEAD) release((k_tiles - 1) % STAGES, OF_B + 1);
     if constexpr (MAY_SPLIT)
       if (gridDim.z > 1) return add_splits(sums, tile);
-    UNROLLED (u32 f = 0; f < COLUMNS / 8; f += 2) store(tile, 8 * f, sums[f], sums[f + 1]);
+    const RowStore store = store_of(tile, 0, COLUMNS);
+    UNROLLED (u32 f = 0; f < COLUMNS / 8; ++f) store(f, sums[f]);
   }
 
   // The sums are sent into the memory that was the ring.
@@ -177,36 +218,20 @@ struct Predecoded {
     reach_cluster();
     if (lane < 2) memory.splits[warp].find_route(warp, lane, memory.inboxes);
     await_cluster();
-    Sums left;
-    memory.splits[warp].add(sums, lane, [&](u32 first) {
-      return [&, first](u32 f, const Sums& total) {
-        if (f % 2) store(tile, first + 8 * (f - 1), left, total);
-        else left = total;
-      };
-    });
+    auto store_from = [&](u32 first) { return store_of(tile, first, COLUMNS / 2); };
+    memory.splits[warp].add(sums, lane, store_from);
   }
 
-  // One fragment of B's. Its decoded rows are in an order that gives a lane four adjacent columns.
-  // Where tiles overlap only one stores, as two would add the splits in different orders.
-  DEVICE void store(const Tile& tile, u32 first, const Sums& left, const Sums& right) const {
-    const u32 column = column0_of(tile) + 4 * lane_block(lane) + first;
-    if (column < tile.frag0 * FRAG_N || column >= p.n) return;
-    const u32 fetched[] = {epilogue.fetch_adjacent(column), epilogue.fetch_adjacent(column + 2)};
-    UNROLLED (u32 i = 0; i < 2; ++i) {
-      auto pair = [&](const Sums& own, u32 j) {
-        const float* two = own.item + 2 * i;
-        return epilogue(to_bf16(two[0] * RESTORE, two[1] * RESTORE), fetched[j]);
-      };
-      const u32 row = warp * WARP_ROWS + lane_row(lane) + 8 * i;
-      char* const to = p.c + (u64(tile.row0 + row) * p.n + column) * BF16_BYTES;
-      if (row < Dense::own_rows(p, tile)) *(uint2*)to = {pair(left, 0), pair(right, 1)};
-    }
+  DEVICE RowStore store_of(const Tile& tile, u32 first, u32 columns) const {
+    const u32 end_row = tile.row0 + Dense::own_rows(p, tile);
+    const Region region{tile.row0 + warp * WARP_ROWS, end_row, tile.frag0 * FRAG_N};
+    return {p, epilogue, region, column0_of(tile) + first, columns / 8, lane};
   }
 };
 
 __global__ __launch_bounds__(WARPS * WARP, 1) void predecoded(
-    CONSTANT Map a, CONSTANT Map b, CONSTANT Problem p, CONSTANT Dense scheduler,
-    CONSTANT Epilogue epilogue, u32 split_k_tiles) {
+    CONSTANT Map a, CONSTANT Predecoding b, CONSTANT Problem p, CONSTANT Dense scheduler,
+    CONSTANT Epilogue epilogue) {
   __shared__ Predecoded::Memory memory;
-  Predecoded{a, b, p, scheduler, epilogue, split_k_tiles, memory}.run();
+  Predecoded{a, b, p, scheduler, epilogue, memory}.run();
 }

@@ -8,6 +8,12 @@ constexpr u32 WARP = 32, FRAG_M = 8, LANE_COLUMNS = 2;
 constexpr u32 GROUP_WARPS = 4, GROUP_THREADS = GROUP_WARPS * WARP;  // which run a wgmma together
 DEVICE u32 lane_row(u32 lane) { return lane / 4; }
 DEVICE u32 lane_block(u32 lane) { return lane % 4; }
+// Read anew, or ptxas spills what all kinds of warp share, or what it has taken out of a loop.
+DEVICE u32 own_lane() {
+  u32 lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
 DEVICE u32 warp_index() { return __shfl_sync(~0u, threadIdx.x / WARP, 0); }
 // Through a shuffle, or ptxas would work the value out again wherever it is used.
 DEVICE u32 kept(u32 value, u32 lane = 0) { return __shfl_sync(~0u, value, lane); }
@@ -81,6 +87,7 @@ DEVICE void store_transposed(u32 to, const Words& pairs) {
                  "r"(pairs.word[3]) : "memory");
 }
 
+// And reads them.
 DEVICE Words load_transposed(u32 from) {
   Words pairs;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
