@@ -180,9 +180,10 @@ def test_products_whose_blocks_wait_for_each_other_can_share_the_gpu(hopper, in_
 
     def count_wrong(index):
         a, codes, scales = inputs[index]
-        for _ in range(100):
-            a, codes = -a, codes ^ 0x88  # or else an earlier call's scratch would be right
-            wrong[index] += gemm(a, codes, scales).ne(expected[index]).any()
+        # A, B and C all change, or else an earlier call's scratch or result would be right.
+        for factor, signs in ((1, 0), (-2, 0x88)) * 50:
+            c = gemm(factor * a, codes ^ signs, scales)
+            wrong[index] += c.ne(abs(factor) * expected[index]).any()
 
     works = [functools.partial(count_wrong, index) for index in range(len(inputs))]
     works = [*map(graphed, works)] if in_graphs else works
