@@ -96,9 +96,11 @@ def _backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _has_backward_kernels(*arguments: Any) -> bool:
-    gpu = _backends.gpu_of(arguments[HIDDEN].device) if arguments[HIDDEN].is_cuda else None
+    hidden = arguments[HIDDEN]
+    if not hidden.is_cuda or not (gpu := _backends.gpu_of(hidden.device)):
+        return False
     call = _describe(*arguments)[0]._replace(m=0, transposed=True)  # m may be symbolic
-    return gpu is not None and any(gpu.backend.variants(call))
+    return any(gpu.backend.variants(call))
 
 
 def _arrange_backward(d_output: Tensor, *arguments: Any) -> tuple[Tensors, tuple[Any, ...]]:

@@ -97,7 +97,9 @@ def define(
         def call(*arguments: Any) -> object:
             tensors, options = arrange(*arguments)
             result = method(tensors, options)
-            return (None, result, (result, tensors[-2]))[results]
+            if results == 2:
+                return result, tensors[-2]
+            return result if results else None
 
         return call
 

@@ -22,8 +22,7 @@ from .tiling import tiling_of
 
 def places(call: Call, plan: Plan, units: int) -> int:
     """As Predecoding in predecoding.cuh has them."""
-    k_tiles, tiling = divided(call, plan)[0], tiling_of(call, plan, units)
-    return k_tiles if tiling.has_later_tiles else max(k_tiles - _HEAD, 0)
+    return tiling_of(call, plan, units).from_scratch(divided(call, plan)[0], _HEAD)
 
 
 def launches(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Launch]:

@@ -52,7 +52,7 @@ def _chunks(call: Call, plan: Plan, units: int) -> Chunks:
     (k_tiles, splits), tiling = divided(call, plan), tiling_of(call, plan, units)
     blocks, band_rows = tiling.blocks * splits, tiling.band * plan.rows
     head = min(_longest_head(call, plan), cdiv(k_tiles, _K_TILES_PER_HEAD_TILE))
-    used = k_tiles if tiling.has_later_tiles else k_tiles - head  # those read a head from scratch
+    used = tiling.from_scratch(k_tiles, head)
     # Large chunks come faster, but start later. They pay if one place keeps most blocks busy.
     is_narrow = 2 * min(band_rows, call.m) * splits > blocks * _BATCH_ROWS
     rows = _BATCH_ROWS * (_most_batches(call, plan) if is_narrow else 1)

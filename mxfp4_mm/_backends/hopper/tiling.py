@@ -20,9 +20,10 @@ class Tiling(NamedTuple):
         """The height in tiles of the strips in which the blocks start."""
         return cdiv(self.blocks, self.strip * self.across) * self.strip
 
-    @property
-    def has_later_tiles(self) -> bool:
-        return self.blocks < self.across * self.down
+    def from_scratch(self, k_tiles: int, head: int) -> int:
+        """How many of a split's k-tiles are read from there. Only later tiles read its head."""
+        has_later_tiles = self.blocks < self.across * self.down
+        return k_tiles if has_later_tiles else max(k_tiles - head, 0)
 
     @property
     def argument(self) -> tuple[Scalar, ...]:

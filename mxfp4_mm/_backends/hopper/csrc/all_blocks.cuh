@@ -6,6 +6,17 @@
 #include "preparers.cuh"
 #include "progress.cuh"
 
+// Starts a tile's first k-tiles of A on their way to L2, a line for each thread. The blocks along a
+// row of tiles share that work.
+template <u32 MOST> DEVICE void prefetch_head(const Problem& p, const Tile& tile, u32 k_tile0,
+                                              u32 k_tiles) {
+  const u32 line = tile.frag0 / FRAGS_N + threadIdx.x * ceil_div(p.n, COLUMNS);
+  const u32 row = line / (2 * MOST), half = line % (2 * MOST);
+  const u32 k = k_tile0 * K_TILE + half * (K_TILE / 2);
+  if (row < tile.rows && half < 2 * k_tiles && k < p.k)
+    prefetch_line(p.a + u64(tile.row0 + row) * p.a_pitch + k * BF16_BYTES);
+}
+
 // A chunk has up to MOST_BATCHES, and a head up to LONGEST_HEAD k-tiles.
 template <u32 MOST_BATCHES, u32 LONGEST_HEAD> struct AllBlocks : EarlierLaunch {
   static constexpr u32 SPARE_WARPS = BATCH_ROWS / FRAG_M, SHARED_BYTES = Prologue::SHARED_BYTES;

@@ -2,7 +2,6 @@
 // Scheduler names one of these.
 #pragma once
 #include "divisor.cuh"
-#include "prefetch.cuh"
 #include "row_tiles.cuh"
 
 constexpr u32 FRAGS_M = ROWS / FRAG_M, FRAGS_N = COLUMNS / FRAG_N;
@@ -11,17 +10,6 @@ struct Tile {
   u32 row0, rows, frag0, expert;
   bool shares_weights;  // with another tile, so L2 should keep them
 };
-
-// Starts a tile's first k-tiles of A on their way to L2, a line for each thread. The blocks along a
-// row of tiles share that work.
-template <u32 MOST> DEVICE void prefetch_head(const Problem& p, const Tile& tile, u32 k_tile0,
-                                              u32 k_tiles) {
-  const u32 line = tile.frag0 / FRAGS_N + threadIdx.x * ceil_div(p.n, COLUMNS);
-  const u32 row = line / (2 * MOST), half = line % (2 * MOST);
-  const u32 k = k_tile0 * K_TILE + half * (K_TILE / 2);
-  if (row < tile.rows && half < 2 * k_tiles && k < p.k)
-    prefetch_line(p.a + u64(tile.row0 + row) * p.a_pitch + k * BF16_BYTES);
-}
 
 // Tiles go down strips, column by column, so that those in work at once share A and B in L2. The
 // lowest move up to end with A, as TMA takes far longer over rows that it must fill with zeros.
