@@ -16,13 +16,17 @@ from .launches import (
 )
 from .tiling import tiling_of
 
-(_HEAD,) = constants("hopper/csrc/predecoded.cu", "HEAD")
+_RING_BYTES = 226 << 10  # all of a block's shared memory but what its barriers take
 (_SPARE_WARPS,) = constants("hopper/csrc/predecoding.cuh", "WARPS")
+
+
+def _stages(plan: Plan) -> int:
+    return _RING_BYTES // ((plan.rows + plan.columns) * K_TILE * BF16_BYTES)
 
 
 def places(call: Call, plan: Plan, units: int) -> int:
     """As Predecoding in predecoding.cuh has them."""
-    return tiling_of(call, plan, units).from_scratch(divided(call, plan)[0], _HEAD)
+    return tiling_of(call, plan, units).from_scratch(divided(call, plan)[0], _stages(plan))
 
 
 def launches(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Launch]:
@@ -34,8 +38,9 @@ def launches(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[Laun
     a = TensorMap(x.a, a_sizes, (LINE_BYTES, call.a_pitch), (LINE_WORDS, 2, plan.rows))
     used = places(call, plan, units)
     lists = min(used * splits * frags, _SPARE_WARPS * min(tiling.blocks * splits, units))
-    sizes = k_tiles, min(_HEAD, k_tiles), used, lists, *divisors(frags, splits)
+    sizes = k_tiles, min(_stages(plan), k_tiles), used, lists, *divisors(frags, splits)
     b: tuple[Scalar, ...] = decoded, Address("counters"), *sizes
-    product = kernel_in("predecoded", ROWS=plan.rows, COLUMNS=plan.columns, **epilogue_macros(call))
+    macros = {"ROWS": plan.rows, "COLUMNS": plan.columns, "STAGES": _stages(plan)}
+    product = kernel_in("predecoded", **macros, **epilogue_macros(call))
     arguments = a, b, x.problem, tiling.argument, x.bias
     return [Launch(product, (tiling.blocks, 1, splits), arguments)]
