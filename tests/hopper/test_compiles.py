@@ -36,6 +36,12 @@ CALLS = {  # with the step between the plans that are compiled
 }
 
 
+def disassembly(call, plan, folder):
+    product = hopper.schedule(call, plan, *PLACES).launches[-1]
+    (path := folder / "product.cubin").write_bytes(nvrtc().compile(product.kernel)[0].code)
+    return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", path], text=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("call", "step"), CALLS.values(), ids=CALLS)
 def test_kernels_compile_and_keep_their_main_loops_in_registers(call, step):
@@ -53,10 +59,19 @@ def test_kernels_compile_and_keep_their_main_loops_in_registers(call, step):
 @pytest.mark.parametrize("plan", [(16, 128, (2,)), (32, 128, (2,)), (128, 192, (1,))], ids=str)
 def test_the_pipelined_kernels_ring_stays_in_uniform_registers(call, plan, tmp_path):
     """A small change can make ptxas move it out, which slowed a layer of experts by up to 12%."""
-    product = hopper.schedule(call, Plan("pipelined_bf16", *plan), *PLACES).launches[-1]
-    (path := tmp_path / "product.cubin").write_bytes(nvrtc().compile(product.kernel)[0].code)
-    code = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", path], text=True)
+    code = disassembly(call, Plan("pipelined_bf16", *plan), tmp_path)
     assert "R2UR" not in code[code.index("HGMMA") : code.rindex("HGMMA")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tile", [(16, 128), (64, 192), (96, 256)], ids=str)
+def test_storing_unrounded_rows_does_not_wait_for_the_next_ones(tile, tmp_path):
+    """Loads share a scoreboard, so a store that follows new ones would wait for those too."""
+    code = disassembly(DENSE._replace(activations="bf16"), Plan("warpgroup", *tile), tmp_path)
+    loop = code[code.index("SYNCS.PHASECHK") : code.rindex("STSM")]
+    order = " ".join(re.findall(r"\bLDG\b|STSM|SYNCS\.PHASECHK", loop))
+    assert "SYNCS.PHASECHK STSM" in order
+    assert "SYNCS.PHASECHK LDG" not in order
 
 
 def test_the_entrys_hip_kernel_compiles_for_hopper():

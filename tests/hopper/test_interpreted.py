@@ -71,6 +71,7 @@ def check(operation, plan, tensors, options):
         (Plan("warpgroup", 80, 256, splits=2), (75, 48, 576), "mxfp4", 1),
         (Plan("warpgroup", 96, 128, splits=2), (90, 48, 832), "bf16", 1),
         (Plan("warpgroup", 96, 192), (70, 48, 704), "bf16", 1),
+        (Plan("warpgroup", 128, 192, splits=2), (70, 48, 320), "mxfp4", 1),  # a head start
         (Plan("warpgroup", 96, 256), (70, 48, 576), "mxfp4", 1),
         (Plan("warpgroup", 128, 192), (70, 48, 704), "bf16", 2.0**20),
         (Plan("warpgroup", 128, 256, splits=2), (109, 80, 704), "mxfp4", 2.0**20),
@@ -90,6 +91,7 @@ def check(operation, plan, tensors, options):
         (Plan("predecoded", 128, 224, splits=3), (9, 240, 832), "mxfp4", 1),
         (Plan("predecoded", 128, 256), (9, 272, 384), "bf16", 1),
         (PREDECODED, (400, 16, 64), "mxfp4", 1),  # one k-tile, which only later tiles copy
+        (PREDECODED, (400, 16, 192), "mxfp4", 1),  # fewer k-tiles than stages
         (Plan("predecoded", 192, 128), (19, 48, 704), "mxfp4", 1),
         (BY_EACH, (19, 272, 1216), "mxfp4", 2.0**20),
         (Plan("pipelined_each", 64, 192, (1,), 2), (43, 80, 832), "bf16", 1),

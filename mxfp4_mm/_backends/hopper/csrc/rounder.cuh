@@ -1,5 +1,6 @@
 // One of the warps that round A for a block of the warpgroup kernel. In each step it rounds one
 // fragment of one k-tile, while the next BATCH steps' values are on their way to its registers.
+// If it PREFETCHES, later k-tiles are on their way to L2.
 #pragma once
 #include "operands.cuh"
 #include "prologues.cuh"
@@ -11,11 +12,13 @@ struct Slab {
   DEVICE u32 k_tiles() const { return ceil_div(length, K_TILE); }
 };
 
-template <u32 FRAGS, u32 STAGES, u32 BATCH> class Rounder {
+template <u32 FRAGS, u32 STAGES, u32 BATCH, bool PREFETCHES> class Rounder {
  public:
-  // In a tall tile a warp has two fragments. In a low one, two warps take turns at the k-tiles.
-  static constexpr u32 OWN_FRAGS = FRAGS > 8 ? 2 : 1, SHARERS = FRAGS < 4 ? 2 : 1;
-  static constexpr u32 PER_K_TILE = FRAGS / OWN_FRAGS, WARPS = PER_K_TILE * SHARERS;
+  // Each scheduler has up to two warps, so in a tall tile some or all have a second fragment. In a
+  // low one, two warps take turns at the k-tiles.
+  static constexpr u32 PER_K_TILE = least(FRAGS, 2 * GROUP_WARPS), SHARERS = FRAGS < 4 ? 2 : 1;
+  static constexpr u32 OWN_FRAGS = ceil_div(FRAGS, PER_K_TILE), WARPS = PER_K_TILE * SHARERS;
+  static_assert(OWN_FRAGS * PER_K_TILE == FRAGS || BATCH == OWN_FRAGS);  // only a batch can skip
   typedef RoundedRing<FRAGS, STAGES> Ring;
 
   // This starts the first loads.
@@ -28,7 +31,7 @@ template <u32 FRAGS, u32 STAGES, u32 BATCH> class Rounder {
   }
 
   DEVICE void run(Ring& ring, const Prologue& prologue) {
-    start_prefetching();
+    if (PREFETCHES) start_prefetching();
     // For stmatrix, a lane names the place of what another has: one value of one quarter.
     const u32 place = Ring::place_of(unit_of(lane % 8 / 2, 0), lane / 8 * 2 + lane % 2);
     const u32 to = kept(address_of(ring.stages[0][frag]) + place, lane);
@@ -38,13 +41,15 @@ template <u32 FRAGS, u32 STAGES, u32 BATCH> class Rounder {
       if (BATCH == OWN_FRAGS && k_tile + ahead_of(BATCH) >= k_tiles) return;
       round_batch<BATCH>(ring, prologue, to, k_tile);
       for (const char*& own : next) own += LAP * A_K_TILE_BYTES;
-      line += LAP * A_K_TILE_BYTES;
+      if (PREFETCHES) line += LAP * A_K_TILE_BYTES;
     }
   }
 
  private:
   static constexpr u32 UNIT = sizeof(Words);
   static constexpr u32 LAP = 2 * BATCH / OWN_FRAGS * SHARERS;  // the k-tiles that two batches span
+  // That is k-tile 0 if it takes two batches, or the second would wait for memory all over again.
+  static constexpr u32 FIRST_PREFETCHED = BATCH == OWN_FRAGS;
   const Problem& p;
   const Slab& slab;
   const u32 lane, first, frag;  // the warp's first k-tile, and its first fragment
@@ -60,6 +65,9 @@ template <u32 FRAGS, u32 STAGES, u32 BATCH> class Rounder {
   }
   DEVICE static constexpr u32 ahead_of(u32 step) { return step / OWN_FRAGS * SHARERS; }  // k-tiles
 
+  DEVICE bool has(u32 own_frag) const {
+    return !own_frag || OWN_FRAGS * PER_K_TILE == FRAGS || frag + PER_K_TILE < FRAGS;
+  }
   DEVICE const char* row_of(u32 own_frag) const {
     const u32 row = (frag + own_frag * PER_K_TILE) * FRAG_M + lane_row(lane);
     return p.a + u64(slab.row0 + least(row, slab.rows - 1)) * p.a_pitch +
@@ -69,7 +77,7 @@ template <u32 FRAGS, u32 STAGES, u32 BATCH> class Rounder {
   DEVICE void load(u32 step, u32 k_tile) {
     const Words* from = (const Words*)(next[step % OWN_FRAGS] + ahead_of(step) * A_K_TILE_BYTES);
     UNROLLED (u32 i = 0; i < 4; ++i)
-      if (k_tile + ahead_of(step) < (i < 2 ? k_tiles : whole_k_tiles))
+      if (has(step % OWN_FRAGS) && k_tile + ahead_of(step) < (i < 2 ? k_tiles : whole_k_tiles))
         values[step % (2 * BATCH)][i] = from[unit_of(0, i)];
   }
   DEVICE void load_batch(u32 step, u32 k_tile) {
@@ -80,10 +88,11 @@ template <u32 FRAGS, u32 STAGES, u32 BATCH> class Rounder {
   DEVICE void start_prefetching() {
     const u32 quarter = lane_block(lane);
     const u32 sharing = gridDim.x >= 8 ? 7 : gridDim.x >= 4 ? 3 : gridDim.x >= 2;
-    const bool has_line = quarter < 2 * OWN_FRAGS && !((lane_row(lane) ^ blockIdx.x) & sharing);
+    const bool is_turn = !((lane_row(lane) ^ blockIdx.x) & sharing);
+    const bool has_line = is_turn && quarter < 2 * OWN_FRAGS && has(quarter / 2);
     line = row_of(quarter / 2 % OWN_FRAGS) + quarter % 2 * (A_K_TILE_BYTES / 2);
     prefetched_k_tiles = has_line ? whole_k_tiles : 0;
-    prefetch(1, first), prefetch(2, first);
+    prefetch(FIRST_PREFETCHED, first), prefetch(FIRST_PREFETCHED + 1, first);
     asm volatile("" : "+l"(line));
     prefetched_k_tiles = kept(prefetched_k_tiles, lane);
   }
@@ -119,21 +128,22 @@ template <u32 FRAGS, u32 STAGES, u32 BATCH> class Rounder {
       UNROLLED (u32 i = 0; i < 16; ++i)
         items[i / 4].word[i % 4] = rounded(items[i / 4].word[i % 4], scales[i / 4]);
     }
-    auto& stage = ring.barriers_of(k_tile, AHEAD);
-    if (OWN_FRAG == 0) stage.drained.wait(Ring::parity_of(k_tile) ^ 1);
+    if (OWN_FRAG == 0) ring.barriers_of(k_tile, AHEAD).drained.wait(Ring::parity_of(k_tile) ^ 1);
     to += (k_tile % STAGES + AHEAD) * Ring::STAGE_BYTES;
     to += OWN_FRAG * PER_K_TILE * Ring::FRAGMENT_BYTES;
     UNROLLED (u32 i = 0; i < 4; ++i)
       store_transposed(to + Ring::place_of(unit_of(0, i), 0), items[i]);
-    if (!ROUNDS_A && STEP % BATCH == 0) load_batch(STEP + BATCH, k_tile);
-    if (OWN_FRAG < OWN_FRAGS - 1) return;
-    publish_shared(), __syncwarp();
-    if (lane == 0) stage.filled.arrive();
-    prefetch(STEP / OWN_FRAGS + 3, k_tile);
   }
   template <u32 STEP>
   DEVICE void round_batch(Ring& ring, const Prologue& prologue, u32 to, u32 k_tile) {
     round<STEP>(ring, prologue, to, k_tile);
-    if constexpr (BATCH > 1) round<STEP + 1>(ring, prologue, to, k_tile);
+    if constexpr (BATCH > 1)
+      if (has(1)) round<STEP + 1>(ring, prologue, to, k_tile);
+    // Without the warp's barrier, ptxas starts these before the stores, which then wait for them.
+    if (!ROUNDS_A) __syncwarp(), load_batch(STEP + BATCH, k_tile);
+    if ((STEP + BATCH) % OWN_FRAGS) return;
+    publish_shared(), __syncwarp();
+    if (lane == 0) ring.barriers_of(k_tile, ahead_of(STEP)).filled.arrive();
+    if (PREFETCHES) prefetch(STEP / OWN_FRAGS + FIRST_PREFETCHED + 2, k_tile);
   }
 };

@@ -6,6 +6,7 @@
 // k between them.
 #include "epilogues.cuh"
 #include "fragment_stream.cuh"
+#include "head_start.cuh"
 #include "rounder.cuh"
 #include "splits.cuh"
 #include "turns.cuh"
@@ -15,23 +16,27 @@ constexpr u32 FRAGS_M = ROWS / FRAG_M, FRAGS_N = COLUMNS / FRAG_N;
 constexpr u32 OWN_FRAGS = COLUMNS > 192 ? 2 : 1, MULTIPLIERS = FRAGS_N / OWN_FRAGS;
 constexpr u32 GROUPS = MULTIPLIERS / GROUP_WARPS, STAGES = ROWS > TALLEST_LOW ? 2 : 4;
 // A takes longer to come than half a k-tile lasts, but large tiles lack the registers for more.
-constexpr u32 BATCH = ROWS > TALLEST_LOW && GROUPS == 2 && ROWS * COLUMNS <= 96 * 256 ? 2 : 1;
-typedef Rounder<FRAGS_M, STAGES, BATCH> Rounding;
+constexpr u32 BATCH = ROWS > TALLEST_LOW && (ROWS <= 96 || COLUMNS <= 128) ? 2 : 1;
+// To round and multiply a whole k-tile of a wide tile takes as long as a load from memory.
+constexpr bool PREFETCHES_A = !ROUNDS_A || BATCH == 1 || COLUMNS <= 128;
+typedef Rounder<FRAGS_M, STAGES, BATCH, PREFETCHES_A> Rounding;
 typedef FragmentStream<OWN_FRAGS> Stream;
 typedef Splits<FRAGS_M>::Inbox Inbox;  // the launch makes room for as many as are sent
 
 // On these tiles, decoding and multiplying take about as long as each other, and overlap least.
 constexpr bool TAKES_TURNS = ROWS > 32 && ROWS <= TALLEST_LOW && GROUPS > 1;
+// Lower tiles have fewer sums to send, and no registers to spare.
+constexpr bool GIVES_HEAD_START = GROUPS == 3 && ROWS > 96;
 // Where a k-tile takes long enough, the weights' copies can wait until wgmma has been started.
 constexpr bool REFILLS_LATE = ROWS >= TALLEST_LOW;
 
-// Where the sums need it, two whole groups that round give registers to those that multiply.
-constexpr bool TAKES_REGISTERS = ROWS > TALLEST_LOW && COLUMNS > 128;
-constexpr u32 WARPS = MULTIPLIERS + (TAKES_REGISTERS ? 2 * GROUP_WARPS : Rounding::WARPS);
-constexpr u32 ROUNDERS_REGISTERS = ROWS > 96 ? 56 : BATCH > 1 ? 96 : 72;
+// Where the sums need it, the two groups that round give registers to those that multiply.
+constexpr bool TAKES_REGISTERS = ROWS * COLUMNS > 96 * 192;
+constexpr u32 WARPS = MULTIPLIERS + Rounding::WARPS;
+constexpr u32 ROUNDERS_REGISTERS = BATCH > 1 ? 96 : 56;
 constexpr u32 MULTIPLIERS_REGISTERS =
     (all_registers(WARPS) - 2 * ROUNDERS_REGISTERS) / GROUPS / 8 * 8;
-constexpr u32 DECODED_AT_ONCE = GROUPS > 2 && ROWS > 96 ? 4 : 8;  // of a k-tile's eight operands
+constexpr u32 DECODED_AT_ONCE = GROUPS > 2 && ROWS > TALLEST_LOW ? 4 : 8;  // of a k-tile's eight
 
 // With what the prologue stages, this is more than half of a multiprocessor's shared memory.
 constexpr u32 OVER_HALF = (115 << 10) - least(Prologue::SHARED_BYTES, 114 << 10);
@@ -76,7 +81,7 @@ struct Warpgroup {
     if constexpr (TAKES_REGISTERS) give_registers<ROUNDERS_REGISTERS>();  // would wait for loads
     Rounding rounder(p, slab, index, lane);
     prologue.stage(index, WARPS), await_barriers([] {});
-    if (!TAKES_REGISTERS || index < Rounding::WARPS) rounder.run(memory.ring, prologue);
+    rounder.run(memory.ring, prologue);
   }
 
   DEVICE void multiply_fragments() {
@@ -114,6 +119,7 @@ struct Warpgroup {
   DEVICE void multiply(Sums (&sums)[OWN_FRAGS][FRAGS_M], Stream& stream, const Turns& turns) {
     auto& ring = memory.ring;
     const u32 start = ring.start();
+    const HeadStart<GIVES_HEAD_START> head_start(slab.k_tiles());
     u32 k_tile = 0;
     auto step = [&](u32 ahead) {
       auto& stage = ring.barriers_of(k_tile, ahead);
@@ -124,13 +130,15 @@ struct Warpgroup {
         UNROLLED (u32 first = 0; first < 8; first += DECODED_AT_ONCE) {
           auto weights = decode<DECODED_AT_ONCE>(own.codes, own.scales, first);
           pin(weights);
-          if (frag + first == 0) stage.filled.wait(ring.parity_of(k_tile));
+          if (frag + first == 0)
+            stage.filled.wait(ring.parity_of(k_tile)), head_start.await(k_tile + ahead);
           turns.take(), begin_products();
           UNROLLED (u32 i = first; i < first + DECODED_AT_ONCE; ++i) {
             if (i == 6) turns.pass_on();  // early, so that the next group leaves the unit no gap
             wgmma<true>(sums[frag], weights[i - first], ring.operand(start, k_tile, ahead, i));
           }
           commit_products();
+          if (first + DECODED_AT_ONCE == 8) head_start.leave(k_tile + ahead);
           if (is_last && REFILLS_LATE && first == 0) stream.refill(k_tile + ahead, ahead);
           await_products<0>(), pin(sums[frag]);
         }
