@@ -5,7 +5,7 @@
 #include "sm90.cuh"
 
 template <bool IS_GIVEN> class HeadStart {
-  static constexpr u32 THREADS = 3 * GROUP_THREADS, NEVER = ~0u;
+  static constexpr u32 NEVER = ~0u;
   u32 waits_at = NEVER, leaves_at = NEVER;  // k-tiles
 
  public:
@@ -15,11 +15,6 @@ template <bool IS_GIVEN> class HeadStart {
     const bool is_ahead = threadIdx.x / GROUP_THREADS == 2;  // which ends first in any case
     waits_at = kept(is_ahead ? NEVER : last), leaves_at = kept(is_ahead ? last : NEVER);
   }
-  DEVICE void await(u32 k_tile) const {
-    if (IS_GIVEN && k_tile == waits_at) asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
-  }
-  DEVICE void leave(u32 k_tile) const {
-    if (IS_GIVEN && k_tile == leaves_at)
-      asm volatile("bar.arrive 1, %0;" ::"n"(THREADS) : "memory");
-  }
+  DEVICE void await(u32 k_tile) const { if (IS_GIVEN && k_tile == waits_at) wait_at<3>(1); }
+  DEVICE void leave(u32 k_tile) const { if (IS_GIVEN && k_tile == leaves_at) arrive_at<3>(1); }
 };

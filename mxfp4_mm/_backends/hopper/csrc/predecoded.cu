@@ -54,12 +54,8 @@ struct Predecoded {
   }
   DEVICE bool is_spare() const { return warp >= WARPS - Predecoding::WARPS; }
 
-  // After this the barriers are set up. The head's loads come first, or they would queue behind A.
-  DEVICE static void meet_all() { asm volatile("barrier.sync 0;" ::: "memory"); }
   // The warp that copies B joins in. Or racecheck would not see that its copies come later.
-  DEVICE static void meet_after_head() {
-    asm volatile("barrier.sync 1, %0;" ::"n"((MULTIPLIERS + 1) * WARP) : "memory");
-  }
+  DEVICE static void meet_after_head() { meet_at<MULTIPLIERS + 1, 1>(); }
 
   // The last tiles across move back too, so that they end with B.
   DEVICE u32 column0_of(const Tile& tile) const {
@@ -107,7 +103,7 @@ struct Predecoded {
       codes[step] = Codes::read(p, frag, k_tile0 + least(chunk / FRAGS_N, ring.k_tiles - 1), lane);
     }
     if (lane == 0) memory.splits[warp].set_up_barrier(), publish_barriers();
-    meet_all();
+    meet_all();  // for the barriers; any earlier, and those loads would queue behind A
     _Pragma("unroll 1") for (u32 chunk = warp; chunk < b.head * FRAGS_N; chunk += MULTIPLIERS) {
       codes[0].decode(memory.stages[chunk / FRAGS_N].b[0] + chunk % FRAGS_N, FRAGS_N, lane);
       UNROLLED (u32 step = 1; step < STEPS; ++step) codes[step - 1] = codes[step];

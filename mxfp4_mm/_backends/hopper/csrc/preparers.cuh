@@ -38,6 +38,4 @@ struct EarlierLaunch {
 };
 
 // Barriers for the warps that prepare.
-template <u32 WARPS, u32 NUMBER = 0> DEVICE void meet() {
-  asm volatile("barrier.sync %0, %1;" ::"n"(1 + GROUPS + NUMBER), "n"(WARPS * WARP) : "memory");
-}
+template <u32 WARPS, u32 NUMBER = 0> DEVICE void meet() { meet_at<WARPS, 1 + GROUPS + NUMBER>(); }

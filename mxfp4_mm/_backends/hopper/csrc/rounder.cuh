@@ -31,6 +31,7 @@ template <u32 FRAGS, u32 STAGES, u32 BATCH, bool PREFETCHES> class Rounder {
   }
 
   DEVICE void run(Ring& ring, const Prologue& prologue) {
+    constexpr u32 LAP = ahead_of(2 * BATCH);  // the k-tiles that two batches span
     if (PREFETCHES) start_prefetching();
     // For stmatrix, a lane names the place of what another has: one value of one quarter.
     const u32 place = Ring::place_of(unit_of(lane % 8 / 2, 0), lane / 8 * 2 + lane % 2);
@@ -47,7 +48,6 @@ template <u32 FRAGS, u32 STAGES, u32 BATCH, bool PREFETCHES> class Rounder {
 
  private:
   static constexpr u32 UNIT = sizeof(Words);
-  static constexpr u32 LAP = 2 * BATCH / OWN_FRAGS * SHARERS;  // the k-tiles that two batches span
   // That is k-tile 0 if it takes two batches, or the second would wait for memory all over again.
   static constexpr u32 FIRST_PREFETCHED = BATCH == OWN_FRAGS;
   const Problem& p;

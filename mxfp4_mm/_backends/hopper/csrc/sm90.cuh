@@ -26,6 +26,19 @@ DEVICE bool is_elected() {
 }
 DEVICE void keep_order() { asm volatile("" ::: "memory"); }
 
+// Barriers for warps that may be at different places in the code. Number 0 is the whole block's.
+DEVICE void meet_all() { asm volatile("barrier.sync 0;" ::: "memory"); }
+template <u32 WARP_COUNT, u32 NUMBER> DEVICE void meet_at() {
+  asm volatile("barrier.sync %0, %1;" ::"n"(NUMBER), "n"(WARP_COUNT * WARP) : "memory");
+}
+// For so many whole groups, of which some wait and the others only arrive.
+template <u32 GROUPS> DEVICE void wait_at(u32 number) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(GROUPS * GROUP_THREADS) : "memory");
+}
+template <u32 GROUPS> DEVICE void arrive_at(u32 number) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(GROUPS * GROUP_THREADS) : "memory");
+}
+
 // What a block that has a multiprocessor to itself can share out, over one thread of each group.
 DEVICE constexpr u32 all_registers(u32 warps) { return 512 - 512 % (8 * (warps / GROUP_WARPS)); }
 

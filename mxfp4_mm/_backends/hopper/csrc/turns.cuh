@@ -4,18 +4,13 @@
 #include "sm90.cuh"
 
 template <u32 GROUPS> class Turns {
-  static constexpr u32 TWO_GROUPS = 2 * GROUP_THREADS;
   const u32 group = threadIdx.x / GROUP_THREADS;
-  // Named barriers. Number 0 is the whole block's.
+  // The numbers of their barriers.
   const u32 own = kept(1 + group), next = kept(group + 1 < GROUPS ? own + 1 : 1);
 
  public:
-  DEVICE void take() const {
-    if (GROUPS) asm volatile("bar.sync %0, %1;" ::"r"(own), "n"(TWO_GROUPS) : "memory");
-  }
-  DEVICE void pass_on() const {
-    if (GROUPS) asm volatile("bar.arrive %0, %1;" ::"r"(next), "n"(TWO_GROUPS) : "memory");
-  }
+  DEVICE void take() const { if (GROUPS) wait_at<2>(own); }
+  DEVICE void pass_on() const { if (GROUPS) arrive_at<2>(next); }
 
   // The last group hands the first its first turn, and that takes the one that is left at the end.
   DEVICE void begin() const { if (next == 1) pass_on(); }

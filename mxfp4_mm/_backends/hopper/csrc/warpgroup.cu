@@ -73,7 +73,7 @@ struct Warpgroup {
 
   // Every warp calls this once its first loads are on their way.
   template <class Work> DEVICE void await_barriers(Work while_cluster_meets) {
-    asm volatile("barrier.sync 0;" ::: "memory");
+    meet_all();
     if (gridDim.z > 1) reach_cluster(), while_cluster_meets(), await_cluster();
   }
 
