@@ -76,7 +76,7 @@ class _SortedLayer(_Layer):
     def first_product(self, plan: Plan, operand: Address, result: Address) -> list[Launch]:
         """With the routing before it."""
         up = Operands(self.up, operand, result)
-        block_tokens = cdiv(self.tokens, self._units) or 1  # a call that is foreseen may have none
+        block_tokens = cdiv(self.tokens, self._units)
         sizes = {"CHOICES": self.mixture.choices, "EXPERTS": self.up.experts}
         hidden = Operands(self.up._replace(m=self.tokens), self._hidden, result).problem
         lists = self.tiles.argument, self.places, self.used_rows
