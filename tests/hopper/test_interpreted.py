@@ -69,7 +69,9 @@ def check(operation, plan, tensors, options):
         (Plan("warpgroup", 48, 128), (50, 48, 704), "mxfp4", 1),
         (Plan("warpgroup", 64, 192, splits=2), (59, 48, 1472), "mxfp4", 1),
         (Plan("warpgroup", 80, 256, splits=2), (75, 48, 576), "mxfp4", 1),
+        (Plan("warpgroup", 80, 256, splits=2), (75, 48, 768), "bf16", 1),  # the shortest pair
         (Plan("warpgroup", 96, 128, splits=2), (90, 48, 832), "bf16", 1),
+        (Plan("warpgroup", 96, 128, splits=2), (41, 48, 960), "mxfp4", 2.0**20),  # under half full
         (Plan("warpgroup", 96, 192), (70, 48, 704), "bf16", 1),
         (Plan("warpgroup", 128, 192, splits=2), (70, 48, 320), "mxfp4", 1),  # a head start
         (Plan("warpgroup", 96, 256), (70, 48, 576), "mxfp4", 1),

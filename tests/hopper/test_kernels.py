@@ -35,7 +35,7 @@ def plans_of(call, splits=(1, 2, 3, 8)):
     gpu, plans = gpu_of("cuda"), [*backend.variants(call)]
     plans = [it for it in plans if call.exact or it.kernel == "pipelined_fp8"]
     gpu.loader.load_ahead(it.kernel for plan in plans for it in gpu.schedule(call, plan).launches)
-    for plan in plans:
+    for plan in (it for it in plans if it.splits == 1):
         for count in sorted({min(it, most_splits(plan, call)) for it in splits}):
             yield chained(*(part._replace(splits=count) for part in plan.parts))
 

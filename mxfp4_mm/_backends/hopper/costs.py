@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ..call import FUSED_ROTATIONS, Call
 from ..plan import Plan, cdiv
 from ..sources import text_of
-from .launches import K_TILE
+from .launches import K_TILE, is_paired
 
 # The share of the multiprocessors that clusters of each size can fill, as a cluster must lie
 # within one of the chip's groups of up to 18. It is no question to the driver, so that all GPUs of
@@ -29,6 +29,7 @@ class Work(NamedTuple):
     rotation: Any  # 1 if A is rotated
     wide_rotation: Any  # its work over that of the narrowest, or 0 for that
     splits: Any
+    paired: Any  # 1 if two splits send their sums while they still multiply
     k_tiles: Any  # of one warp, for one tile of C
     crowd: Any  # tiles, or parts of their k, that a multiprocessor has in work at once
     rounds: Any  # how many times it takes on new tiles
@@ -75,7 +76,7 @@ def work_of(plan: Plan, call: Call, units: int) -> Work:
     rounds = blocks / (usable * resident)
     span = call.rotation.width // FUSED_ROTATIONS[0] if call.rotation else 0
     prologue = call.activations == "mxfp4", span > 0, span**2 * (span > 1)
-    sizes = tiles.rows, plan.columns, *prologue, plan.splits, k_tiles
+    sizes = tiles.rows, plan.columns, *prologue, plan.splits, is_paired(call, plan), k_tiles
     prepared = (call.n if plan.kernel == "predecoded" else call.m) * call.k / 1e6
     later = awaited = 0.0
     if plan.kernel == "pipelined_all":
@@ -98,6 +99,7 @@ class Costs(NamedTuple):
     tile: Any  # for starting and storing a tile
     store: Any  # for 10,000 outputs of it
     exchange: Any  # for sending 10,000 sums to another block
+    overlap: Any  # what a pair saves of that
     idle: Any  # the share of an idle multiprocessor's time that the others gain, as power
     rotate: Any  # in a k-tile, for rotating 100 rows
     matrix: Any  # for making a rotation's matrix ready
@@ -116,7 +118,8 @@ class Costs(NamedTuple):
         rounds = work.rounds - self.idle * (work.rounds - work.mean_rounds)
         loop = _longer(rounds * work.k_tiles * k_tile, self.stream * work.weights)
         loop = _longer(loop, self.supply * work.awaited_activations * (1 + work.rotation / 2))
-        ends = self.tile + (self.store + self.exchange * (1 - 1 / work.splits)) * outputs
+        exchange = (self.exchange - self.overlap * work.paired) * (1 - 1 / work.splits)
+        ends = self.tile + (self.store + exchange) * outputs
         matrix = self.matrix * work.rotation + self.wide_matrix * work.wide_rotation
         start = self.launch + matrix + self.prepare * work.prepared
         later = self.meanwhile * work.later_activations * (1 + work.rounding)

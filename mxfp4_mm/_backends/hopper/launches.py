@@ -13,6 +13,9 @@ K_TILE, FRAG_N, BF16_BYTES, SCALE_TILE_BYTES = constants(
 (LINE_BYTES,) = constants("hopper/csrc/tma.cuh", "LINE_BYTES")
 LINE_WORDS = LINE_BYTES // torch.int32.itemsize
 (SLICE,) = constants("hopper/csrc/warp_split.cuh", "SLICE")
+(_PUT_OFF,) = constants("hopper/csrc/pair.cuh", "PUT_OFF")
+# Tiles of the warpgroup kernel that have the registers for pair.cuh, and gain by it.
+_PAIRED_TILES = (96, 128), (80, 256), (96, 256), (128, 256)
 
 
 def prologue_macros(call: Call) -> dict[str, int | str]:
@@ -36,6 +39,13 @@ def divided(call: Call, plan: Plan) -> tuple[int, int]:
     """The k-tiles of a split, and how many splits have any."""
     k_tiles = cdiv(call.k, K_TILE * plan.splits)
     return k_tiles, cdiv(call.k, K_TILE * k_tiles)
+
+
+def is_paired(call: Call, plan: Plan) -> bool:
+    """Whether two blocks that divide k send their sums while they still multiply."""
+    is_pair = plan.kernel == "warpgroup" and plan.splits == 2
+    is_long_enough = cdiv(call.k, K_TILE) // 2 > _PUT_OFF
+    return is_pair and is_long_enough and (plan.rows, plan.columns) in _PAIRED_TILES
 
 
 def divisor(value: int) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from ..call import FUSED_ROTATIONS, Call
 from ..plan import Plan, chained
 from ..sources import constants
 from .costs import cost_of, tiles_of
-from .launches import FRAG_N, divided
+from .launches import FRAG_N, divided, is_paired
 
 (_MOST_SPLITS,) = constants("hopper/csrc/splits.cuh", "MOST_SPLITS")
 (_MOST_GROUPED_SPLIT_ROWS,) = constants("hopper/csrc/pipelined.cuh", "MOST_GROUPED_SPLIT_ROWS")
@@ -41,9 +41,8 @@ _WARPGROUP = _plans(
     "warpgroup", (16, 64), (32, 64), *itertools.product((16, 32, 48, 64), (128, 192))
 )
 # For many rows on a narrow layer, whose blocks could not prepare A as fast as they use it.
-_TALL_WARPGROUP = _plans(
-    "warpgroup", (80, 128), (80, 256), *itertools.product((96, 128), (128, 192, 256))
-)
+_TALL_WARPGROUP = _plans("warpgroup", *itertools.product((80, 96, 128), (128, 192, 256)))
+_ONLY_ROUNDED = Plan("warpgroup", 80, 192)  # unrounded rows would take more registers than it has
 _MOST_TALL_SPLITS = 4  # more leave those no shared memory for the sums
 _MOST_SPLIT_SUMS = 96 << 10  # of such a cluster; adding up more has always cost more than it gained
 # Rows, columns, and the blocks that share a multiprocessor.
@@ -73,7 +72,8 @@ _GROUPED_TRANSPOSED = _plans("pipelined_transposed", *_CROWDED, *_LOW, *_RAGGED_
 
 def variants(call: Call) -> Iterator[Plan]:
     if not call.mixture:
-        yield from _variants(call)
+        yield from (own := _variants(call))
+        yield from (pair for it in own if is_paired(call, pair := it._replace(splits=2)))
     elif not call.transposed:
         seconds = _variants(call.mixture.down, in_layer=True)
         yield from (chained(it, it) for it in _variants(call, in_layer=True) if it in seconds)
@@ -99,7 +99,8 @@ def _variants(call: Call, in_layer: bool = False) -> list[Plan]:
         return _BY_PAIR * (in_layer and width <= FUSED_ROTATIONS[0]) + _GROUPED
     is_plain = call.activations == "bf16" and not width
     by_each = [it for it in _BY_EACH if is_plain or it.rows <= _MOST_ROUNDED_BY_EACH]
-    in_one_launch = _WARP_SPLIT + _WARPGROUP + _TALL_WARPGROUP + by_each + _BY_ALL
+    tall = [it for it in _TALL_WARPGROUP if call.activations == "mxfp4" or it != _ONLY_ROUNDED]
+    in_one_launch = _WARP_SPLIT + _WARPGROUP + tall + by_each + _BY_ALL
     in_two = [it for it in _PREPARED if width or it.rows >= _LOWEST_PREPARED]
     in_two += _PREDECODED * (not width)
     in_two += _FP8 * (not call.exact and not width)

@@ -11,6 +11,7 @@ from .launches import (
     FRAG_N,
     LINE_WORDS,
     divided,
+    is_paired,
     kernel_in,
     tile_macros,
     warp_split,
@@ -38,7 +39,7 @@ def _warpgroup(x: Operands, plan: Plan, units: int, scratch: Scratch) -> list[La
     call, (k_tiles, splits) = x.call, divided(x.call, plan)
     inboxes = cdiv(2 * plan.columns // FRAG_N, splits) * (splits - 1)
     launch = Launch(
-        kernel_in("warpgroup", **tile_macros(call, plan)),
+        kernel_in("warpgroup", **tile_macros(call, plan), IS_PAIRED=is_paired(call, plan)),
         (cdiv(call.n, plan.columns), cdiv(call.m, plan.rows), splits),
         (x.problem, x.rotation, x.bias, k_tiles),
         shared_bytes=inboxes * plan.rows // 2 * FRAG_N * torch.float32.itemsize,

@@ -12,7 +12,7 @@ template <u32 RUNNING> DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(RUNNING) : "memory");
 }
 
-// FRAGS is one, or two that share their scale tiles.
+// FRAGS is one, or two that share their scale tiles, in either order.
 template <u32 FRAGS> class FragmentStream {
   static constexpr u32 UNIT = sizeof(Words), BLOCK_BYTES = FRAG_N * UNIT;
   static constexpr u32 SCALES = FRAGS * B_K_TILE_BYTES, SLOT_BYTES = SCALES + SCALE_TILE_BYTES;
@@ -56,7 +56,7 @@ template <u32 FRAGS> class FragmentStream {
     const u32 first = k_tile0 * B_K_TILE_BYTES + 2 * half * BLOCK_BYTES + lane % FRAG_N * UNIT;
     const u32 scale_pitch = ceil_div(p.k, 2 * K_TILE) * SCALE_TILE_BYTES;
     UNROLLED (u32 i = 0; i < FRAGS; ++i)
-      codes[i] = p.b + u64(least(frag0 + i, last)) * (p.k * (FRAG_N / 2)) + first;
+      codes[i] = p.b + u64(least(frag0 ^ i, last)) * (p.k * (FRAG_N / 2)) + first;
     scales = p.scales + u64(least(frag0, last) / 2) * scale_pitch +
              (k_tile0 / 2 * SCALE_TILE_BYTES + lane * 8);
     scale_step = k_tile0 % 2 * SCALE_TILE_BYTES;
@@ -77,12 +77,14 @@ template <u32 FRAGS> class FragmentStream {
     keep(own_k_tiles, scales_to, codes_at, scales_at);
   }
 
+  // Until all but so many k-tiles have come.
+  template <u32 RUNNING> DEVICE void await() const { await_copies<RUNNING>(), __syncwarp(); }
+
   // Fragment by fragment. `slot` is k_tile % 2. Past k the weights are zero.
   struct Fragment { Array<Words, LANE_COLUMNS> codes; ScalePair scales; };
-  DEVICE Fragment take(u32 slot, u32 frag) {
-    if (frag == 0) await_copies<1>(), __syncwarp();
+  DEVICE Fragment take(u32 slot, u32 frag) const {
     const auto* bytes =
-        &shared_at<unsigned char>((scales_at ^ slot * SCALE_K_STRIDE) + slot * SLOT_BYTES + frag);
+        &shared_at<unsigned char>((scales_at ^ slot * SCALE_K_STRIDE ^ frag) + slot * SLOT_BYTES);
     const ScalePair pair(bytes[0], bytes[SCALE_ROW_STRIDE]);
     Array<Words, LANE_COLUMNS> own;
     UNROLLED (u32 i = 0; i < LANE_COLUMNS; ++i)

@@ -6,9 +6,9 @@
 #include "prologues.cuh"
 #include "rounded_ring.cuh"
 
-// The part of A that a block multiplies.
+// The part of A that a block multiplies. The ring has its rows from `top` on, and then those above.
 struct Slab {
-  u32 row0, rows, k_tile0, length;
+  u32 row0, rows, top, k_tile0, length;
   DEVICE u32 k_tiles() const { return ceil_div(length, K_TILE); }
 };
 
@@ -48,6 +48,9 @@ template <u32 FRAGS, u32 STAGES, u32 BATCH, bool PREFETCHES> class Rounder {
 
  private:
   static constexpr u32 UNIT = sizeof(Words);
+  // If fewer warps have a second fragment than there are schedulers, they take turns by k-tile.
+  static constexpr u32 SECONDS = OWN_FRAGS > 1 ? FRAGS - PER_K_TILE : PER_K_TILE;
+  static constexpr u32 TURNS = OWN_FRAGS > 1 ? ceil_div(GROUP_WARPS, SECONDS) : 1;
   // That is k-tile 0 if it takes two batches, or the second would wait for memory all over again.
   static constexpr u32 FIRST_PREFETCHED = BATCH == OWN_FRAGS;
   const Problem& p;
@@ -64,12 +67,15 @@ template <u32 FRAGS, u32 STAGES, u32 BATCH, bool PREFETCHES> class Rounder {
     return Prologue::IS_IDENTITY ? 2 * quarter + i % 2 + i / 2 * 8 : quarter + 4 * i;
   }
   DEVICE static constexpr u32 ahead_of(u32 step) { return step / OWN_FRAGS * SHARERS; }  // k-tiles
+  DEVICE static constexpr u32 turn_of(u32 step) { return ahead_of(step) % TURNS; }
 
-  DEVICE bool has(u32 own_frag) const {
-    return !own_frag || OWN_FRAGS * PER_K_TILE == FRAGS || frag + PER_K_TILE < FRAGS;
+  DEVICE bool has(u32 step) const {
+    return step % OWN_FRAGS == 0 || SECONDS == PER_K_TILE || frag / SECONDS == turn_of(step);
   }
   DEVICE const char* row_of(u32 own_frag) const {
-    const u32 row = (frag + own_frag * PER_K_TILE) * FRAG_M + lane_row(lane);
+    const u32 own = own_frag ? PER_K_TILE + (TURNS > 1 ? frag % SECONDS : frag) : frag;
+    u32 row = slab.top + own * FRAG_M + lane_row(lane);
+    if (slab.top && row >= FRAGS * FRAG_M) row -= FRAGS * FRAG_M;
     return p.a + u64(slab.row0 + least(row, slab.rows - 1)) * p.a_pitch +
            (slab.k_tile0 + first) * A_K_TILE_BYTES;
   }
@@ -77,7 +83,7 @@ template <u32 FRAGS, u32 STAGES, u32 BATCH, bool PREFETCHES> class Rounder {
   DEVICE void load(u32 step, u32 k_tile) {
     const Words* from = (const Words*)(next[step % OWN_FRAGS] + ahead_of(step) * A_K_TILE_BYTES);
     UNROLLED (u32 i = 0; i < 4; ++i)
-      if (has(step % OWN_FRAGS) && k_tile + ahead_of(step) < (i < 2 ? k_tiles : whole_k_tiles))
+      if (has(step) && k_tile + ahead_of(step) < (i < 2 ? k_tiles : whole_k_tiles))
         values[step % (2 * BATCH)][i] = from[unit_of(0, i)];
   }
   DEVICE void load_batch(u32 step, u32 k_tile) {
@@ -130,7 +136,7 @@ template <u32 FRAGS, u32 STAGES, u32 BATCH, bool PREFETCHES> class Rounder {
     }
     if (OWN_FRAG == 0) ring.barriers_of(k_tile, AHEAD).drained.wait(Ring::parity_of(k_tile) ^ 1);
     to += (k_tile % STAGES + AHEAD) * Ring::STAGE_BYTES;
-    to += OWN_FRAG * PER_K_TILE * Ring::FRAGMENT_BYTES;
+    to += OWN_FRAG * (PER_K_TILE - turn_of(STEP) * SECONDS) * Ring::FRAGMENT_BYTES;
     UNROLLED (u32 i = 0; i < 4; ++i)
       store_transposed(to + Ring::place_of(unit_of(0, i), 0), items[i]);
   }
@@ -138,7 +144,7 @@ template <u32 FRAGS, u32 STAGES, u32 BATCH, bool PREFETCHES> class Rounder {
   DEVICE void round_batch(Ring& ring, const Prologue& prologue, u32 to, u32 k_tile) {
     round<STEP>(ring, prologue, to, k_tile);
     if constexpr (BATCH > 1)
-      if (has(1)) round<STEP + 1>(ring, prologue, to, k_tile);
+      if (has(STEP + 1)) round<STEP + 1>(ring, prologue, to, k_tile);
     // Without the warp's barrier, ptxas starts these before the stores, which then wait for them.
     if (!ROUNDS_A) __syncwarp(), load_batch(STEP + BATCH, k_tile);
     if ((STEP + BATCH) % OWN_FRAGS) return;

@@ -3,10 +3,11 @@
 //
 // A block has a tile of ROWS x COLUMNS. Each of its MULTIPLIERS decodes one or two fragments of B,
 // and multiplies. Other warps round A for all of them, into a ring. The blocks of a cluster divide
-// k between them.
+// k between them. If it IS_PAIRED there are two, and each has more than PUT_OFF k-tiles.
 #include "epilogues.cuh"
 #include "fragment_stream.cuh"
 #include "head_start.cuh"
+#include "pair.cuh"
 #include "rounder.cuh"
 #include "splits.cuh"
 #include "turns.cuh"
@@ -22,6 +23,7 @@ constexpr bool PREFETCHES_A = !ROUNDS_A || BATCH == 1 || COLUMNS <= 128;
 typedef Rounder<FRAGS_M, STAGES, BATCH, PREFETCHES_A> Rounding;
 typedef FragmentStream<OWN_FRAGS> Stream;
 typedef Splits<FRAGS_M>::Inbox Inbox;  // the launch makes room for as many as are sent
+typedef Pair<OWN_FRAGS, FRAGS_M, Rounding::Ring> Pairing;
 
 // On these tiles, decoding and multiplying take about as long as each other, and overlap least.
 constexpr bool TAKES_TURNS = ROWS > 32 && ROWS <= TALLEST_LOW && GROUPS > 1;
@@ -30,8 +32,8 @@ constexpr bool GIVES_HEAD_START = GROUPS == 3 && ROWS > 96;
 // Where a k-tile takes long enough, the weights' copies can wait until wgmma has been started.
 constexpr bool REFILLS_LATE = ROWS >= TALLEST_LOW;
 
-// Where the sums need it, the two groups that round give registers to those that multiply.
-constexpr bool TAKES_REGISTERS = ROWS * COLUMNS > 96 * 192;
+// Where they need them, the groups that multiply take registers from the two that round.
+constexpr bool TAKES_REGISTERS = ROWS * COLUMNS > 96 * 192 || IS_PAIRED;
 constexpr u32 WARPS = MULTIPLIERS + Rounding::WARPS;
 constexpr u32 ROUNDERS_REGISTERS = BATCH > 1 ? 96 : 56;
 constexpr u32 MULTIPLIERS_REGISTERS =
@@ -48,7 +50,7 @@ struct Warpgroup {
       // Or a launch that starts early may put two blocks on each multiprocessor that is free.
       char too_much_for_two[COLUMNS > 64 ? OVER_HALF : 1];
     };
-    Splits<FRAGS_M> splits[FRAGS_N];
+    union { Splits<FRAGS_M> splits[FRAGS_N]; Barrier delivered[MULTIPLIERS]; };
   };
 
   const Problem p;
@@ -61,9 +63,11 @@ struct Warpgroup {
 
   // The scheduler: the grid's axes are the tiles across C, the tiles down it, and the splits of k.
   const u32 row0 = blockIdx.y * ROWS, k_tile0 = blockIdx.z * split_k_tiles;
-  const Slab slab{row0, least(p.m - row0, ROWS), k_tile0,
+  // The second block of a pair swaps the halves, so that in both it is the first that stays.
+  const u32 swap = IS_PAIRED ? blockIdx.z : 0;
+  const Slab slab{row0, least(p.m - row0, ROWS), OWN_FRAGS > 1 ? 0 : swap * (ROWS / 2), k_tile0,
                   least(p.k - k_tile0 * K_TILE, split_k_tiles * K_TILE)};
-  const u32 frag0 = blockIdx.x * FRAGS_N + warp * OWN_FRAGS;
+  const u32 frag0 = blockIdx.x * FRAGS_N + warp * OWN_FRAGS + swap % OWN_FRAGS;
 
   DEVICE void run() {
     await_previous_kernel(), let_next_kernel_start();
@@ -84,18 +88,27 @@ struct Warpgroup {
     rounder.run(memory.ring, prologue);
   }
 
+  // For a fragment of B, from that row on.
+  DEVICE auto store_of(u32 frag, u32 row) const {
+    const u32 column = frag * FRAG_N + 2 * lane_row(lane);
+    const FragmentStore store(p, row0, column < p.n ? slab.rows : 0, row, column, lane,
+                              epilogue.fetch_adjacent(least(column, p.n - 2)));
+    return [=](u32 f, const Sums& total) { store(f, total, RESTORE, epilogue); };
+  }
+
   DEVICE void multiply_fragments() {
     auto* const splits = memory.splits + warp * OWN_FRAGS;
     Stream stream(p, frag0, k_tile0, slab.length, memory.streams[warp], lane);
     if (lane == 0) {
       if (auto* own = memory.ring.barriers + warp; warp < STAGES)
         own->filled.expect(Rounding::PER_K_TILE), own->drained.expect(MULTIPLIERS);
-      UNROLLED (u32 i = 0; i < OWN_FRAGS; ++i) splits[i].set_up_barrier();
+      if (IS_PAIRED) Pairing::set_up(memory.delivered[warp]);
+      else UNROLLED (u32 i = 0; i < OWN_FRAGS; ++i) splits[i].set_up_barrier();
       publish_barriers();
     }
     if (Prologue::IS_WIDE) prologue.stage(WARPS - MULTIPLIERS + warp, WARPS);
     await_barriers([&] {
-      if (lane < 2 * OWN_FRAGS)
+      if (!IS_PAIRED && lane < 2 * OWN_FRAGS)
         splits[lane / 2].find_route(warp * OWN_FRAGS + lane / 2, lane % 2, inboxes);
     });
     stream.fill(lane);
@@ -104,25 +117,30 @@ struct Warpgroup {
 
     const Turns<TAKES_TURNS * GROUPS> turns;
     Sums sums[OWN_FRAGS][FRAGS_M] = {};
-    turns.begin(), multiply(sums, stream, turns);
-    UNROLLED (u32 i = 0; i < OWN_FRAGS; ++i)
-      splits[i].add(sums[i], lane, [&](u32 row) {
-        const u32 column = (frag0 + i) * FRAG_N + 2 * lane_row(lane);
-        const FragmentStore store(p, row0, column < p.n ? slab.rows : 0, row, column, lane,
-                                  epilogue.fetch_adjacent(least(column, p.n - 2)));
-        return [=](u32 f, const Sums& total) { store(f, total, RESTORE, epilogue); };
-      });
+    const u32 k_tiles = slab.k_tiles() - IS_PAIRED * PUT_OFF;
+    turns.begin(), multiply(sums, stream, turns, k_tiles);
+    if constexpr (IS_PAIRED) {
+      const auto& inbox = ((Pairing::Inbox*)inboxes)[warp];
+      Pairing{memory.ring, stream, inbox, memory.delivered[warp], k_tiles, lane}.finish(
+          sums, [&] { return store_of(frag0, slab.top); });
+    } else {
+      stream.finish();
+      UNROLLED (u32 i = 0; i < OWN_FRAGS; ++i)
+        splits[i].add(sums[i], lane, [&](u32 row) { return store_of(frag0 + i, row); });
+    }
     turns.end();
   }
 
   template <class Turns>
-  DEVICE void multiply(Sums (&sums)[OWN_FRAGS][FRAGS_M], Stream& stream, const Turns& turns) {
+  DEVICE void multiply(Sums (&sums)[OWN_FRAGS][FRAGS_M], Stream& stream, const Turns& turns,
+                       u32 k_tiles) {
     auto& ring = memory.ring;
     const u32 start = ring.start();
-    const HeadStart<GIVES_HEAD_START> head_start(slab.k_tiles());
+    const HeadStart<GIVES_HEAD_START> head_start(k_tiles);
     u32 k_tile = 0;
     auto step = [&](u32 ahead) {
       auto& stage = ring.barriers_of(k_tile, ahead);
+      stream.await<1>();
       UNROLLED (u32 frag = 0; frag < OWN_FRAGS; ++frag) {
         const auto own = stream.take(ahead, frag);
         const bool is_last = frag == OWN_FRAGS - 1;
@@ -147,9 +165,8 @@ struct Warpgroup {
     };
     _Pragma("unroll 1") do {
       step(0);
-      if (k_tile + 1 < slab.k_tiles()) step(1);
-    } while ((k_tile += 2) < slab.k_tiles());
-    stream.finish();
+      if (k_tile + 1 < k_tiles) step(1);
+    } while ((k_tile += 2) < k_tiles);
   }
 };
 
