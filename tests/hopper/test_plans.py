@@ -40,6 +40,7 @@ def test_only_inexact_calls_get_fp8_and_all_get_a_plan_that_needs_no_memory(opti
         ((4096, 576, 7168), "predecoded 192x192, 2 splits"),
         ((3000, 1536, 7168), "predecoded 192x192"),
         ((2560, 512, 2880), "warpgroup 80x256, 2 splits"),
+        ((2048, 768, 2048), "warpgroup 96x256, 2 splits"),
         ((128, 4608, 7168), "pipelined_all 128x128, 1, 3 splits"),
         ((384, 14336, 4096), "pipelined_all 192x128, 1"),
     ],
