@@ -88,8 +88,8 @@ def layer_of_experts(m, **options):
 
 @pytest.mark.parametrize("m", [4, 8, 800, 32768])
 def test_a_layers_backward_pass_is_three_products_on_the_same_tiles(m):
-    """To build kernels ahead, a call is scheduled with the plans for other m, however few."""
-    call = layer_of_experts(800, transposed=True)
+    """No call has less than one token's 8 rows, but it builds kernels ahead from such plans."""
+    call = layer_of_experts(max(m, 8), transposed=True)
     plan = candidates(call._replace(m=m), 132)[0]
     assert [part.rows for part in plan.parts] == [plan.rows] * 3
     assert len(schedule(call, plan, 132, Address("a"), Address("c")).launches) == 7
